@@ -1,0 +1,154 @@
+"""What the runtime asks of a store.
+
+A store keeps three things, and understands none of them:
+
+* **Logs**, numbered by the runtime. A record in a log belongs to an id, and has a position that
+  is unique in the store, grows in commit order and is never used again. A program's number names
+  its log of events, and the events of one id are its **stream**.
+* **Rows**: byte values under byte keys, ordered by key within a named space. States, snapshots,
+  due times, indexes, cursors and the catalog of programs are all rows.
+* **Receipts**: the answer to a request, kept until it expires.
+
+Bodies, and the values of rows, are UTF-8 JSON with no raw newline. The store checksums what it
+writes, and a read that meets damage raises `CorruptStoreError`.
+
+Every method blocks. The writing methods are called on one thread, one at a time. The reading
+methods are called on any thread at any time, and see only whole commits that have been synced.
+"""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Final, Protocol, TypeAlias
+
+import msgspec
+
+# A read stops adding bodies or values once it holds this much, but always gives at least one.
+PAGE_BYTES: Final = 4 * 1024 * 1024
+MAX_KEY_BYTES: Final = 2400
+NO_PARTITION: Final = -1
+
+RowKey: TypeAlias = tuple[str, bytes]  # space, key
+RowWrite: TypeAlias = tuple[str, bytes, bytes | None]  # space, key, and the value or None to delete
+RequestKey: TypeAlias = tuple[int, str, bytes]  # program, id, request
+StreamRange: TypeAlias = tuple[int, str, int, int]  # program, id, after this version, limit
+
+
+class Receipt(msgspec.Struct, frozen=True, gc=False, array_like=True):
+    body: bytes
+    expires: float  # seconds since the epoch, or infinity; live while `now < expires`
+
+
+class Change(msgspec.Struct, gc=False, array_like=True):
+    """All that one step writes. It is stored whole or not at all."""
+
+    program: int
+    id: str
+    # Stores that several nodes share refuse a change for a partition that this node has lost.
+    partition: int = NO_PARTITION
+    # The length of the id's stream once `events` are appended. Unused if there are none.
+    version: int = 0
+    events: Sequence[bytes] = ()
+    # The change conflicts if this request has a live receipt. Otherwise `receipt`, if there is
+    # one, is stored under it. No two changes of one commit store the same request.
+    request: bytes | None = None
+    receipt: Receipt | None = None
+    rows: Sequence[RowWrite] = ()  # applied in order
+    # (log, body) to append, for this id, to logs that have no streams: those of topics.
+    records: Sequence[tuple[int, bytes]] = ()
+    # New expiry times for the receipts of earlier commits. An absent receipt is passed over.
+    releases: Sequence[tuple[RequestKey, float]] = ()
+    # Logs from which this id's records are removed, before the rest of the change applies. If
+    # they include `program`, the id's receipts go too, and its stream starts again from nothing.
+    # The caller commits nothing else for the id in the same group.
+    erases: Sequence[int] = ()
+
+
+class Commit(msgspec.Struct, frozen=True):
+    # The changes that were not stored, by their index in the group, each with the live receipt of
+    # its request if it has one. A conflict also holds back the later changes of its (program, id),
+    # which were decided on top of it, and no others.
+    conflicts: Mapping[int, Receipt | None]
+    position: int  # no record is past this one
+
+
+class Stream(msgspec.Struct, frozen=True):
+    bodies: Sequence[bytes]
+    length: int  # of the whole stream
+
+
+class LogPage(msgspec.Struct, frozen=True):
+    positions: Sequence[int]
+    bodies: Sequence[bytes]
+    # The page holds every record of the log up to here. It equals `after` only at the log's end.
+    through: int
+
+
+class Store(Protocol):
+    # Writing. After one of these has failed, all of them raise `StoreError` until the store is
+    # opened again. Reading goes on.
+
+    def commit(self, changes: Sequence[Change], now: float) -> Commit:
+        """Store the changes, in order, and sync once. A group that writes nothing does not sync.
+
+        Raises `StoreError` if surely none was stored, and `OutcomeUnknown` if some may have been.
+        """
+
+    def tidy(self) -> None:
+        """Do a few milliseconds, at most, of the upkeep that commits have put off.
+
+        It is called after each commit has been answered, while the next group is being decided.
+        """
+
+    def expire(self, now: float, limit: int) -> bool:
+        """Remove about `limit` expired receipts, and say whether there may be more."""
+
+    def prune(self, log: int, positions: Sequence[int]) -> None:
+        """Remove these records from a log that has no streams."""
+
+    def compact(self) -> None:
+        """Return once the bytes of all that was removed or replaced are in none of the files."""
+
+    def close(self) -> None:
+        """Release the files and the lock. No other call is running, or follows."""
+
+    # Reading.
+
+    def get(self, keys: Sequence[RowKey]) -> list[bytes | None]:
+        """The value of each row, or None."""
+
+    def scan(
+        self, space: str, start: bytes, stop: bytes | None, limit: int, *, reverse: bool = False
+    ) -> list[tuple[bytes, bytes]]:
+        """A page of the rows with `start <= key < stop`. It is empty only if there are none."""
+
+    def spaces(self) -> list[str]:
+        """The spaces that hold a row, in order."""
+
+    def streams(self, ranges: Sequence[StreamRange]) -> list[Stream]:
+        """A page of each stream. An id with no events has a stream of length 0."""
+
+    def stream_ids(self, program: int, after: str, limit: int) -> list[str]:
+        """The next ids that have events, ordered by their UTF-8."""
+
+    def read_log(self, log: int, after: int, limit: int) -> LogPage:
+        """A page of the log's records past a position. It may be empty before the end."""
+
+    def count_log(self, log: int, after: int) -> int:
+        """How many of the log's records are past a position."""
+
+    def last_position(self) -> int:
+        """The highest position ever given to a record, or 0."""
+
+    def receipts(self, keys: Sequence[RequestKey], now: float) -> list[Receipt | None]:
+        """The live receipt of each request, or None."""
+
+    def scan_receipts(
+        self, token: bytes, limit: int
+    ) -> tuple[list[tuple[RequestKey, Receipt]], bytes | None]:
+        """A page of all receipts, from `b""`, and the token of the next page or None."""
+
+    def verify(self) -> None:
+        """Check every checksum and index, and raise `CorruptStoreError` at the first damage."""
+
+    def backup(self, destination: Path) -> None:
+        """Write a consistent copy to a path that does not exist yet, while commits go on."""
