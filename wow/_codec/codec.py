@@ -1,0 +1,244 @@
+"""Values of one annotation, to JSON bytes and back."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property, lru_cache
+from typing import Any, Generic, TypeVar
+from zlib import crc32
+
+import msgspec
+
+from wow._codec.annotations import Resolver
+from wow._codec.form import Dump, Fidelity, Form, Misfit, Style, brief, to_json, too_deep
+from wow._codec.migrations import Migration, migrate
+from wow._codec.unions import union_form
+from wow._errors import DefinitionError, InvalidValueError
+
+T = TypeVar("T")
+
+_FAILURES = (Misfit, UnicodeEncodeError, RecursionError)
+_IDENTICAL, _EQUAL = Fidelity.IDENTICAL, Fidelity.EQUAL
+
+
+class Codec(Generic[T]):
+    """Stores the values of one annotation, which is checked here and now.
+
+    `immutable` refuses lists, sets and dicts. `classes` are those that an `object` in the
+    annotation may hold, besides the ones that the annotation names.
+    """
+
+    def __init__(
+        self,
+        annotation: object,
+        *,
+        immutable: bool = False,
+        migrations: Sequence[Migration] = (),
+        classes: Mapping[str, type] | None = None,
+    ) -> None:
+        self._annotation = annotation
+        self._immutable = immutable
+        self._migrations = tuple(migrations)
+        self._schema = len(self._migrations)
+        for migration in self._migrations:
+            if not isinstance(migration, Migration):
+                raise DefinitionError(f"migrations must be wow.Migration, got {brief(migration)}.")
+        self.classes: Mapping[str, type] = classes or {}
+        self._root, members, self.classes = self._resolve(Style.STORED)
+        named = [member for member in members if member.name]
+        self.members: tuple[type, ...] = tuple(member.types[0] for member in named)
+
+        # The hot paths go straight to a member, and leave the rest to the root.
+        self._checks = {
+            kind: (self._direct(member, self._root), member.overall_fidelity())
+            for member in members
+            for kind in member.types
+        }
+        self._other_check = (self._root.dump, self._root.overall_fidelity())
+        self._loads = {member.name: member.load for member in named}
+
+        canonical, members, _ = self._resolve(Style.CANONICAL)
+        self._digests = {
+            kind: (self._direct(member, canonical), _shape_hash(member) << 32)
+            for member in members
+            for kind in member.types
+        }
+        self._other_digest = (canonical.dump, 0)
+        self._canonical_members = members
+        self._shape_hashes = {_shape_hash(member) for member in members}
+
+    def _resolve(self, style: Style) -> tuple[Form, list[Form], Mapping[str, type]]:
+        resolver = Resolver(style, self.classes, immutable=self._immutable)
+        try:
+            members = resolver.members(self._annotation)
+        except RecursionError:
+            raise DefinitionError("the annotation expands without end. Simplify it.") from None
+        root = members[0] if len(members) == 1 else union_form(members, style)
+        return root, members, resolver.classes
+
+    @staticmethod
+    def _direct(member: Form, root: Form) -> Dump:
+        """A named member is tagged even when it is alone, since it may be in a union later."""
+        return member.dump_tagged() if member.name else root.dump
+
+    def check(self, value: T) -> tuple[bytes, T]:
+        """The JSON of `value`, and what loading it would give, which must be the same."""
+        dump, fidelity = self._checks.get(type(value), self._other_check)
+        try:
+            plain = dump(value, 0)
+            stored = to_json(plain)
+            if fidelity is _IDENTICAL:
+                return stored, value
+            reloaded = self._root.load(plain)
+            if fidelity is not _EQUAL and to_json(again := dump(reloaded, 0)) != stored:
+                raise _difference(plain, again)
+        except _FAILURES as failure:
+            raise self._invalid(failure, value) from failure.__cause__
+        return stored, reloaded
+
+    def encode(self, value: T) -> bytes:
+        """The JSON of `value`, with its types checked but without reading it back."""
+        try:
+            return to_json(self._checks.get(type(value), self._other_check)[0](value, 0))
+        except _FAILURES as failure:
+            raise self._invalid(failure, value) from failure.__cause__
+
+    def load(self, plain: Any, schema: int) -> T:
+        """The value of decoded JSON that was written when there were `schema` migrations."""
+        try:
+            if schema != self._schema:
+                plain = self._migrate(plain, schema)
+            try:
+                load = self._loads[plain["$type"]]
+            except (KeyError, TypeError):
+                load = self._root.load
+            return load(plain)  # type: ignore[no-any-return]
+        except _FAILURES as failure:
+            raise self._invalid(failure) from failure.__cause__
+
+    def _migrate(self, plain: object, schema: int) -> object:
+        if not 0 <= schema <= self._schema:
+            raise Misfit(
+                f"was written by code with {schema} migrations, and this code has {self._schema}. "
+                "Run the newer code"
+            )
+        for number, migration in enumerate(self._migrations[schema:], schema + 1):
+            plain = migrate(plain, migration, number)
+        return plain
+
+    def digest(self, value: T) -> int:
+        """31 bits for the shape of the value's member, above 32 for its content."""
+        try:
+            dump, shape = self._digests[type(value)]
+        except KeyError:
+            dump, shape = self._digest_of_unlisted(value)
+        try:
+            return shape | crc32(to_json(dump(value, 0)))
+        except _FAILURES as failure:
+            raise self._invalid(failure, value) from failure.__cause__
+
+    def _digest_of_unlisted(self, value: object) -> tuple[Dump, int]:
+        for member in self._canonical_members:
+            if not member.types:
+                return self._other_digest
+            if isinstance(value, member.also):
+                return self._digests[member.types[0]]
+        return self._other_digest
+
+    def knows(self, digest: int) -> bool:
+        """Whether a member of today's shape could have made `digest`."""
+        return digest >> 32 in self._shape_hashes
+
+    @cached_property
+    def shapes(self) -> Mapping[str, object]:
+        """The annotation under "$root", and the definition of each named type under its name."""
+        root = self._resolve(Style.CANONICAL)[0]
+        return {"$root": root.shape, **root.definitions(defaults=True)}
+
+    @cached_property
+    def _public(self) -> Form:
+        return self._resolve(Style.PUBLIC)[0]
+
+    def public(self, value: T) -> object:
+        """Plain JSON values for other processes, in which only a union's members are tagged."""
+        try:
+            return self._public.dump(value, 0)
+        except _FAILURES as failure:
+            raise self._invalid(failure, value) from failure.__cause__
+
+    def from_public(self, plain: object) -> T:
+        try:
+            value: T = self._public.load(plain)
+        except _FAILURES as failure:
+            raise self._invalid(failure) from failure.__cause__
+        self.encode(value)  # loading alone does not hold it to the limits
+        return value
+
+    def _invalid(self, failure: BaseException, value: object = None) -> InvalidValueError:
+        if isinstance(failure, UnicodeEncodeError):
+            failure = _lone_surrogate(failure.object, value, self._root)
+        return InvalidValueError(str(too_deep() if type(failure) is RecursionError else failure))
+
+
+def _shape_hash(member: Form) -> int:
+    if not member.types:
+        return 0
+    described = [member.shape, member.definitions(defaults=False)]
+    return crc32(msgspec.json.encode(described, order="sorted")) >> 1
+
+
+def _step_into(misfit: Misfit, parent: object, key: object) -> Misfit:
+    if isinstance(parent, dict) and "$type" in parent:
+        return misfit.at(f".{key}", parent["$type"])
+    return misfit.at(f"[{brief(key)}]")
+
+
+def _children(plain: object) -> dict[Any, Any]:
+    return plain if type(plain) is dict else dict(enumerate(plain)) if type(plain) is list else {}
+
+
+def _difference(stored: object, reloaded: object) -> Misfit:
+    before, after = _children(stored), _children(reloaded)
+    if list(before) == list(after):
+        for key in before:
+            if to_json(before[key]) != to_json(after[key]):
+                return _step_into(_difference(before[key], after[key]), stored, key)
+    return Misfit(f"would be read back as {brief(reloaded)}, not {brief(stored)}")
+
+
+def _lone_surrogate(text: str, value: object, root: Form) -> Misfit:
+    def find(plain: object) -> Misfit | None:
+        for key, child in _children(plain).items():
+            if found := misfit if text in (key, child) else find(child):
+                return _step_into(found, plain, key)
+        return None
+
+    misfit = Misfit(f"has a lone surrogate, which is not valid Unicode: {brief(text)}")
+    try:
+        return find(root.dump(value, 0)) or misfit
+    except _FAILURES:  # it is in a set, whose items are encoded to be sorted
+        return misfit
+
+
+@lru_cache(maxsize=1)
+def _open_form() -> Form:
+    return Resolver(Style.STORED, None, immutable=False).resolve(object)
+
+
+@lru_cache(maxsize=256)
+def _untyped_codec(classes: tuple[tuple[str, type], ...]) -> Codec[object]:
+    return Codec(object, classes=dict(classes))
+
+
+def dump_any(value: object) -> bytes:
+    """Self-describing JSON for a value with no annotation."""
+    try:
+        return to_json(_open_form().dump(value, 0))
+    except _FAILURES as failure:
+        raise _untyped_codec(())._invalid(failure, value) from failure.__cause__
+
+
+def load_any(plain: object, classes: Mapping[str, type]) -> object:
+    return _untyped_codec(tuple(classes.items())).load(plain, 0)
+
+
+def check_any(value: object, classes: Mapping[str, type]) -> tuple[bytes, object]:
+    return _untyped_codec(tuple(classes.items())).check(value)

@@ -1,0 +1,205 @@
+"""The forms of tuples, lists, sets and mappings."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NoReturn, Self
+
+from wow._codec.form import (
+    MAX_DEPTH,
+    Fidelity,
+    Form,
+    Misfit,
+    Style,
+    a,
+    brief,
+    convert_all,
+    expected,
+    to_json,
+    too_deep,
+    untag,
+)
+from wow._codec.scalars import BOOL, INT, INT_BOUND, STR
+
+
+class FrozenDict(dict[Any, Any]):
+    """What a ``Mapping`` is read as: a dict that is hashable and cannot be changed."""
+
+    __slots__ = ()
+
+    def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
+        raise TypeError("a stored Mapping is read-only; make a new one, as in {**old, key: value}")
+
+    __setitem__ = __delitem__ = clear = pop = popitem = setdefault = update = _refuse
+
+    def __ior__(self, other: Any) -> Any:  # type: ignore[misc]
+        return self | other
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(frozenset(self.items()))
+
+    def __reduce__(self) -> tuple[type[Self], tuple[dict[Any, Any]]]:
+        return type(self), (dict(self),)
+
+
+def _are_their_own_json(form: Form, items: Collection[Any]) -> bool:
+    """Checks a run of strs, ints or bools with no Python call for each."""
+    if form is not STR and form is not INT and form is not BOOL:
+        return False
+    if not set(map(type, items)).issubset(form.types):
+        return False
+    return form is not INT or not items or (min(items) > -INT_BOUND and max(items) < INT_BOUND)
+
+
+def _as_list(plain: Any, what: str) -> list[Any]:
+    if type(plain) is list:
+        return plain
+    tag = next(iter(plain), "") if type(plain) is dict else ""
+    items: list[Any] = untag(plain, tag if tag in _LIST_TAGS else "$list", list, what)
+    return items
+
+
+_LIST_TAGS = ("$list", "$tuple", "$set", "$frozenset")
+
+
+def collection_form(shape: str, kind: type, accepted: tuple[type, ...], item: Form) -> Form:
+    """Any number of like items, given as one of `accepted` and read as `kind`."""
+    what, unordered = " or ".join(a(each.__name__) for each in accepted), kind in (set, frozenset)
+
+    def dump(value: Any, depth: int) -> list[Any]:
+        if type(value) not in accepted:
+            raise expected(what, value)
+        if depth >= MAX_DEPTH:
+            raise too_deep()
+        if _are_their_own_json(item, value):
+            return sorted(value) if unordered else list(value)
+        plain = convert_all(item.dump, value, depth + 1)
+        return sorted(plain, key=to_json) if unordered else plain
+
+    def load(plain: Any) -> Any:
+        items = _as_list(plain, what)
+        if not _are_their_own_json(item, items):
+            items = convert_all(item.load, items, None)
+        try:
+            return kind(items)
+        except TypeError:
+            raise expected("a set of hashable items", items) from None
+
+    fixed = accepted in ((tuple,), (frozenset,))
+    fidelity = Fidelity.IDENTICAL if fixed else Fidelity.EQUAL
+    return Form(shape, accepted, dump, load, f"${kind.__name__}", parts=(item,), fidelity=fidelity)
+
+
+def fixed_tuple_form(items: Sequence[Form]) -> Form:
+    what = f"a tuple of length {len(items)}"
+
+    def dump(value: Any, depth: int) -> list[Any]:
+        if type(value) is not tuple or len(value) != len(items):
+            raise expected(what, value)
+        if depth >= MAX_DEPTH:
+            raise too_deep()
+        forms = iter(items)
+        return convert_all(lambda each, depth: next(forms).dump(each, depth), value, depth + 1)
+
+    def load(plain: Any) -> tuple[Any, ...]:
+        if len(plain := _as_list(plain, what)) != len(items):
+            raise expected(what, plain)
+        forms = iter(items)
+        return tuple(convert_all(lambda each: next(forms).load(each), plain, None))
+
+    shape = f"tuple[{', '.join(item.shape for item in items) or '()'}]"
+    return Form(shape, (tuple,), dump, load, "$tuple", parts=tuple(items))
+
+
+def _escape(keys: Collection[str]) -> Collection[str]:
+    """Doubles a leading $, so that no key of the user's is taken for a tag."""
+    if "$" not in "".join(keys):
+        return keys
+    return ["$" + key if key.startswith("$") else key for key in keys]
+
+
+def _unescape(keys: Collection[str]) -> Collection[str]:
+    if "$" not in "".join(keys):
+        return keys
+    if any(key.startswith("$") and not key.startswith("$$") for key in keys):
+        raise expected("a Mapping, with the leading $ of any key doubled", list(keys))
+    return [key.removeprefix("$") for key in keys]
+
+
+def _read_int_key(text: str) -> int:
+    try:
+        return int(text, 0)
+    except ValueError:
+        raise expected("an int", text) from None
+
+
+def mapping_form(kind: type[dict[Any, Any]], key: Form, item: Form, style: Style) -> Form:
+    """A JSON object if the keys are ints or are stored as text, and otherwise a list of pairs."""
+    frozen, escaped = kind is FrozenDict, key.textual and style is not Style.PUBLIC
+    label = "Mapping" if frozen else "dict"
+    accepted = (dict, FrozenDict)
+
+    def convert_keys(convert: Any, keys: Collection[Any], depth: int | None) -> Collection[Any]:
+        try:
+            return convert_all(convert, keys, depth)
+        except Misfit as misfit:
+            misfit.steps[-1] = ".keys()" + misfit.steps[-1]
+            raise
+
+    def convert_items(keys: Collection[Any], items: Collection[Any], depth: int | None) -> Any:
+        if _are_their_own_json(item, items):
+            return items
+        try:
+            return convert_all(item.load if depth is None else item.dump, items, depth)
+        except Misfit as misfit:
+            misfit.steps[-1] = f"[{brief(list(keys)[int(misfit.steps[-1][1:-1])])}]"
+            raise
+
+    def join(build: type[dict[Any, Any]], keys: Collection[Any], items: Any) -> dict[Any, Any]:
+        try:
+            joined = build(zip(keys, items, strict=True))
+        except TypeError:
+            raise expected(f"a {label} with hashable keys", keys) from None
+        if len(joined) != len(keys):
+            raise Misfit("has two keys that are stored alike")
+        return joined
+
+    def dump(value: Any, depth: int) -> object:
+        if type(value) not in accepted and not (frozen and isinstance(value, Mapping)):
+            raise expected(a(label), value)
+        if depth >= MAX_DEPTH:
+            raise too_deep()
+        items = convert_items(value, value.values(), depth + 1)
+        simple = _are_their_own_json(key, value)
+        keys = value if simple else convert_keys(key.dump, value, depth + 1)
+        if key is INT:
+            keys = [str(each) if type(each) is int else each["$int"] for each in keys]
+        elif not key.textual:
+            pairs = [list(pair) for pair in zip(keys, items, strict=True)]
+            return sorted(pairs, key=to_json) if style is Style.CANONICAL else pairs
+        plain = join(dict, _escape(keys) if escaped else keys, items)
+        return dict(sorted(plain.items())) if style is Style.CANONICAL else plain
+
+    def load(plain: Any) -> dict[Any, Any]:
+        if type(plain) is dict and len(plain) == 1 and style is not Style.PUBLIC:
+            plain = plain.get("$dict", plain.get("$mapping", plain))
+        keys: Collection[Any]
+        if type(plain) is dict and _are_their_own_json(STR, plain):
+            keys, items = _unescape(plain) if escaped else plain, list(plain.values())
+            if key is not STR:
+                keys = convert_keys(_read_int_key if key is INT else key.load, keys, None)
+        elif type(plain) is list and all(type(pair) is list and len(pair) == 2 for pair in plain):
+            keys = convert_keys(key.load, [pair[0] for pair in plain], None)
+            items = [pair[1] for pair in plain]
+        else:
+            raise expected(a(label), plain)
+        return join(kind, keys, convert_items(keys, items, None))
+
+    return Form(
+        f"{label}[{key.shape}, {item.shape}]",
+        accepted,
+        dump,
+        load,
+        f"${label.lower()}",
+        parts=(key, item),
+        fidelity=Fidelity.EQUAL,
+        also=Mapping if frozen else (),
+    )

@@ -1,0 +1,71 @@
+"""The form of a union: a member is chosen by a value's exact type, or by its JSON's tag."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from wow._codec.form import Dump, Form, Load, Misfit, Style, brief, expected
+from wow._codec.scalars import FLOAT, INT, NONE
+from wow._errors import DefinitionError
+
+
+def union_form(members: Sequence[Form], style: Style) -> Form:
+    shape = " | ".join(sorted(member.shape for member in members))
+    others = [member for member in members if member is not NONE]
+    dump, load = _optional(others[0]) if len(others) == 1 else _tagged(members, shape, style)
+    types = tuple(kind for member in members for kind in member.types)
+    return Form(shape, types, dump, load, parts=tuple(members))
+
+
+def _optional(member: Form) -> tuple[Dump, Load]:
+    return (
+        lambda value, depth: None if value is None else member.dump(value, depth),
+        lambda plain: None if plain is None else member.load(plain),
+    )
+
+
+def _dump_member(member: Form, style: Style) -> Dump:
+    if style is Style.PUBLIC and member.name and not member.tag:
+        return lambda value, depth: {"$type": member.name, **member.dump(value, depth)}
+    return member.dump_tagged()
+
+
+def _tagged(members: Sequence[Form], shape: str, style: Style) -> tuple[Dump, Load]:
+    owners: dict[type, Form] = {}
+    for member in members:
+        for kind in member.types:
+            if (other := owners.setdefault(kind, member)) is not member:
+                raise DefinitionError(
+                    f"a value cannot show whether it is {other.shape} or {member.shape}. "
+                    "Keep one of them in the union, or wrap each in a class of its own."
+                )
+    dumps = {kind: _dump_member(member, style) for kind, member in owners.items()}
+    by_name = {member.name: member for member in members if member.name}
+    by_tag = {member.tag: member for member in members if member.tag and not member.name}
+    bare = {kind: member for kind, member in owners.items() if not member.tag and not member.name}
+    if FLOAT in members:
+        bare.setdefault(int, FLOAT)
+        by_tag["$float"] = FLOAT
+    if int in owners:
+        by_tag["$int"] = owners[int] if owners[int].tag is None else INT
+
+    def dump(value: Any, depth: int) -> object:
+        if chosen := dumps.get(type(value)):
+            return chosen(value, depth)
+        for member in members:
+            if isinstance(value, member.also):
+                return dumps[member.types[0]](value, depth)
+        raise expected(f"one of {shape}", value)
+
+    def load(plain: Any) -> object:
+        if type(plain) is not dict:
+            if member := bare.get(type(plain)):
+                return member.load(plain)
+        elif type(name := plain.get("$type")) is str:
+            if member := by_name.get(name):
+                return member.load(plain)
+            raise Misfit(f"has the type {brief(name)}, which is not one of {shape}")
+        elif len(plain) == 1 and (member := by_tag.get(tag := next(iter(plain)))):
+            return member.load(plain[tag] if member.tag else plain)
+        raise expected(f"one of {shape}", plain)
+
+    return dump, load
