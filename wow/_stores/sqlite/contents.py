@@ -1,0 +1,146 @@
+"""What a store holds, in its tables and in memory, and the transactions that change it.
+
+Memory is changed along with the tables, so after a failed write this object is thrown away.
+"""
+
+import sqlite3
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Final
+
+from wow._stores.protocol import Change, Commit, Receipt, RequestKey
+from wow._stores.sqlite import rows
+from wow._stores.sqlite.database import Database, Procedure
+from wow._stores.sqlite.group import ALREADY_ASKED, APPEND, Group
+from wow._stores.sqlite.logs import Logs
+from wow._stores.sqlite.progress import SAVE_PROGRESS, read_progress
+from wow._stores.sqlite.receipts import Found, Receipts
+
+_SAVE: Final = Procedure("save_progress", "progress, progress_checksum", SAVE_PROGRESS)
+_MAX_UNSAVED_COMMITS: Final = 1000
+_MAX_BACKLOG: Final = 2  # past this a commit does the upkeep that `tidy` has not kept up with
+
+
+class Contents:
+    def __init__(self, database: Database, tail_limit: int) -> None:
+        self._database = database
+        self.progress = read_progress(database)
+        self._saved = self.progress.number
+        self.receipts = Receipts(database, self.progress, tail_limit)
+        self.logs = Logs(database, self.progress, tail_limit)
+
+    @contextmanager
+    def _transaction(self) -> Iterator[None]:
+        with self._database.transaction():
+            yield
+            self._save()
+
+    def _save(self) -> None:
+        self.progress.number += 1  # so that the high-water mark covers removals too
+        self._database.call(_SAVE, self.progress.arguments())
+        self._saved = self.progress.number
+
+    def commit(self, changes: Sequence[Change], now: float) -> Commit:
+        while max(self.logs.backlog(), self.receipts.index.backlog()) > _MAX_BACKLOG:
+            self.tidy()
+        # Nearly always every request is new, and one statement both checks that and commits.
+        group = Group(changes, self.progress.position)
+        if group.plain and not self.receipts.index.in_memory(group.hashes):
+            try:
+                self._append(group, ask=True)
+            except sqlite3.IntegrityError as error:
+                if str(error) != ALREADY_ASKED:
+                    raise
+            else:
+                return Commit({}, self.progress.position)
+        return self._commit_with_lookups(changes, group, now)
+
+    def _append(self, group: Group, *, ask: bool) -> None:
+        if group.empty:
+            return
+        number = self.progress.number + 1
+        self._database.call(APPEND, group.arguments(number, ask=ask))
+        self.progress.number, self.progress.position = number, group.position
+        self.logs.add(group.first_position, group.records)
+        self.receipts.index.add(number, group.hashes)
+
+    def _commit_with_lookups(self, changes: Sequence[Change], group: Group, now: float) -> Commit:
+        found = self.receipts.find(
+            [(each.program, each.id, each.request) for each in changes if each.request is not None]
+            + [key for each in changes for key, _ in each.releases]
+        )
+        conflicts = _conflicts(changes, found, now)
+        if conflicts:
+            changes = [each for index, each in enumerate(changes) if index not in conflicts]
+            group = Group(changes, self.progress.position)
+        expiries = _new_expiries(changes, found, now)
+        erasing = [each for each in changes if each.erases]
+        if expiries or erasing or not group.empty:
+            with self._transaction():
+                self.receipts.set_expiries(found, expiries)
+                for change in erasing:
+                    for log in change.erases:
+                        self.logs.erase(log, change.id)
+                    if change.program in change.erases:
+                        self.receipts.erase(change.program, change.id)
+                self.receipts.index.spill(group.hashes)
+                self._append(group, ask=False)
+        return Commit(conflicts, self.progress.position)
+
+    def tidy(self) -> None:
+        if self.receipts.index.backlog() >= 1:
+            self.receipts.index.write_slice()
+            self._saved = self.progress.number
+        if self.logs.write_streams():
+            with self._transaction():
+                self.logs.finish()
+        if self.progress.number - self._saved >= _MAX_UNSAVED_COMMITS:
+            self._save()
+
+    def expire(self, now: float, limit: int) -> bool:
+        if not (due := self.receipts.due(now, self._saved, limit)):
+            return False
+        with self._transaction():
+            self._save()  # purging takes the commits that `expiries` lacks to be gone
+            return self.receipts.expire(due, now, limit)
+
+    def prune(self, log: int, positions: Sequence[int]) -> None:
+        if positions:
+            with self._transaction():
+                self.logs.remove(log, set(positions))
+
+    def verify(self) -> None:
+        if (finding := self._database.value("PRAGMA integrity_check(1)")) != "ok":
+            raise self._database.damaged(finding)
+        self.logs.verify()
+        self.receipts.verify()
+        rows.verify(self._database)
+
+
+def _conflicts(changes: Sequence[Change], found: Found, now: float) -> dict[int, Receipt | None]:
+    live = {key: receipt for key, (_, receipt) in found.items() if now < receipt.expires}
+    conflicts: dict[int, Receipt | None] = {}
+    held_back = set()
+    for index, change in enumerate(changes):
+        owner = change.program, change.id
+        receipt = None if change.request is None else live.get((*owner, change.request))
+        if receipt is not None or owner in held_back:
+            conflicts[index] = receipt
+            held_back.add(owner)
+    return conflicts
+
+
+def _new_expiries(
+    changes: Sequence[Change], found: Found, now: float
+) -> dict[RequestKey, float | None]:
+    """The releases of live receipts, and None for each expired one that a new one replaces."""
+    expiries: dict[RequestKey, float | None] = {}
+    for change in changes:
+        for key, expires in change.releases:
+            if key in found and now < found[key][1].expires:
+                expiries[key] = expires
+        if change.request is not None and change.receipt is not None:
+            key = change.program, change.id, change.request
+            if key in found:
+                expiries[key] = None
+    return expiries

@@ -1,0 +1,148 @@
+"""One connection, and the few ways in which the store talks to it.
+
+`sqlite3` gives up the GIL several times for a statement and again for each row, and a busy event
+loop is slow to hand it back. So arguments go in as one JSON array, results come out as one
+aggregated row, and a write of several tables is one call of a `Procedure`.
+"""
+
+import sqlite3
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Final, TypeVar
+from zlib import crc32
+
+import msgspec
+
+from wow._errors import CorruptStoreError, OutcomeUnknown, StoreError, WowError
+from wow._stores.protocol import PAGE_BYTES
+
+T = TypeVar("T")
+
+SEPARATOR: Final = b"\xff"  # occurs in no UTF-8
+# What SQLite, the file system and the decoding of damaged values can raise.
+FAULTS: Final = (sqlite3.Error, OSError, UnicodeDecodeError, msgspec.DecodeError)
+
+# The statements are fixed, so one that SQLite cannot run has met a damaged schema or value.
+_DAMAGE: Final = {sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR}
+_ROLLED_BACK: Final = {
+    sqlite3.SQLITE_BUSY,
+    sqlite3.SQLITE_CONSTRAINT,
+    sqlite3.SQLITE_FULL,
+    sqlite3.SQLITE_READONLY,
+    sqlite3.SQLITE_TOOBIG,
+}
+
+pack: Final = msgspec.msgpack.Encoder().encode
+_encode_json: Final = msgspec.json.Encoder().encode
+
+
+def to_json(value: object) -> str:
+    return _encode_json(value).decode()
+
+
+def checksum(*values: object) -> int:
+    return crc32(pack(values))
+
+
+def joined(expression: str) -> str:
+    """SQL for all the values of an expression as one blob, to be split at `SEPARATOR`."""
+    return f"CAST(coalesce(group_concat({expression}, x'ff'), '') AS BLOB)"
+
+
+def _code(fault: BaseException) -> int:
+    return getattr(fault, "sqlite_errorcode", 0) & 0xFF
+
+
+def explain(name: str, fault: BaseException) -> StoreError:
+    """The error to raise for one of `FAULTS`."""
+    if _code(fault) in _DAMAGE or isinstance(fault, UnicodeDecodeError | msgspec.DecodeError):
+        return damaged(name, str(fault))
+    return StoreError(f"{name}: {fault}.")
+
+
+def explain_write(name: str, fault: BaseException) -> WowError:
+    """The error to raise for one of `FAULTS` that ended a commit."""
+    error = explain(name, fault)
+    advice = "Fix the cause and open the store again."
+    if isinstance(error, CorruptStoreError):
+        return error
+    if _code(fault) in _ROLLED_BACK:
+        return StoreError(f"{error} Nothing was stored. {advice}")
+    return OutcomeUnknown(f"{error} The write may or may not have been stored. {advice}")
+
+
+def damaged(name: str, what: str) -> CorruptStoreError:
+    return CorruptStoreError(f"{name} is damaged: {what}. Restore it from a backup.")
+
+
+class Procedure:
+    """Statements that run as one, atomically: a trigger on a view of this connection's own."""
+
+    def __init__(self, name: str, parameters: str, body: str) -> None:
+        slots = ", ".join("?" for _ in parameters.split(","))
+        self.call = f"INSERT INTO {name} VALUES ({slots})"
+        self.definition = (
+            f"CREATE TEMP VIEW {name} ({parameters}) AS SELECT {slots.replace('?', '0')}",
+            f"CREATE TEMP TRIGGER {name}_body INSTEAD OF INSERT ON {name} BEGIN {body} END",
+        )
+
+
+class Database:
+    def __init__(self, name: str, uri: str) -> None:
+        self.name = name
+        self.connection = sqlite3.connect(
+            uri, uri=True, isolation_level=None, check_same_thread=False
+        )
+        self.execute = self.connection.execute
+        self._defined: set[Procedure] = set()
+
+    def close(self) -> None:
+        self.connection.close()
+
+    def damaged(self, what: str) -> CorruptStoreError:
+        return damaged(self.name, what)
+
+    def set(self, pragma: str, value: int | str) -> None:
+        self.execute(f"PRAGMA {pragma} = {value}").fetchall()
+        if (found := self.value(f"PRAGMA {pragma}")) != value:
+            raise StoreError(f"{self.name}: SQLite keeps {pragma} at {found!r}, not {value!r}.")
+
+    def value(self, query: str, *arguments: object) -> Any:
+        return self.row(query, *arguments)[0]
+
+    def row(self, query: str, *arguments: object) -> Any:
+        return self.execute(query, arguments).fetchall()[0]
+
+    def decoded(self, decoder: msgspec.json.Decoder[T], query: str, *arguments: object) -> T:
+        """The result of a query for one JSON value."""
+        return decoder.decode(self.value(f"SELECT CAST(({query}) AS BLOB)", *arguments))
+
+    def bounded_row(self, query: str, *arguments: object) -> Any:
+        """Like `row`, but None if a value would be longer than a page."""
+        usual = self.connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, PAGE_BYTES)
+        try:
+            return self.row(query, *arguments)
+        except sqlite3.DataError:
+            return None
+        finally:
+            self.connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, usual)
+
+    def call(self, procedure: Procedure, arguments: Sequence[object]) -> None:
+        if procedure not in self._defined:
+            for statement in procedure.definition:
+                self.execute(statement)
+            self._defined.add(procedure)
+        self.execute(procedure.call, arguments)
+
+    @contextmanager
+    def transaction(self, kind: str = "IMMEDIATE") -> Iterator[None]:
+        self.execute(f"BEGIN {kind}")
+        with self.connection:
+            yield
+
+    def vacuum(self) -> None:
+        # The copy that VACUUM makes belongs on disk. Moving temporary storage drops procedures.
+        self._defined.clear()
+        self.set("temp_store", 1)
+        self.execute("VACUUM")
+        self.set("temp_store", 2)

@@ -1,0 +1,208 @@
+"""Logs and streams: the records, found through the two indexes and their tail in memory."""
+
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from heapq import nsmallest
+from itertools import chain, islice
+from typing import Final
+
+import msgspec
+
+from wow._stores.protocol import LogPage, Stream, StreamRange
+from wow._stores.sqlite import log_index, records, stream_index
+from wow._stores.sqlite.database import Database, to_json
+from wow._stores.sqlite.progress import Progress
+from wow._stores.sqlite.records import MAX_PAGE_RECORDS, NewRecord
+from wow._stores.sqlite.stream_index import Run, StreamKey
+
+_TAIL_BYTES: Final = 16 * 1024 * 1024  # opening reads the tail's bodies, to check them
+_SLICE_STREAMS: Final = 400
+_SLICE_POSITIONS: Final = 8192
+
+_DELETE: Final = "DELETE FROM records WHERE position IN (SELECT value FROM json_each(?))"
+_OF_ID: Final = """
+    SELECT json_group_array(position) FROM json_each(?) CROSS JOIN records AS r ON position = value
+    WHERE r.id = ?
+"""
+_positions: Final = msgspec.json.Decoder(set[int])
+
+
+class _Tail:
+    """Where a stretch of records is, that the indexes do not cover yet."""
+
+    def __init__(self) -> None:
+        self.logs: defaultdict[int, list[int]] = defaultdict(list)
+        self.streams: dict[StreamKey, Run] = {}
+        self.size_bytes = 0
+
+    def __len__(self) -> int:
+        return sum(map(len, self.logs.values()))
+
+    def add(self, placed: Iterable[tuple[int, NewRecord]]) -> None:
+        logs, streams, size_bytes = self.logs, self.streams, 0
+        for position, (log, id, version, _, _, size) in placed:
+            logs[log].append(position)
+            size_bytes += size
+            if run := streams.get((log, id)):
+                run.append(position)
+            elif version:
+                streams[log, id] = [version, position]
+        self.size_bytes += size_bytes
+
+
+class Logs:
+    def __init__(self, database: Database, progress: Progress, tail_limit: int) -> None:
+        self._database = database
+        self._progress = progress
+        self._tail_limit = tail_limit
+        # A full tail is frozen, and indexed a slice at a time while a new one grows.
+        self._growing = _Tail()
+        self._frozen = _Tail()
+        self._frozen_through = progress.indexed
+        self._unwritten: list[StreamKey] = []
+        self._growing.add(
+            (position, (log, id, version, 0, 0, size))
+            for position, log, id, version, size in records.checked_keys(database, progress.indexed)
+        )
+        if len(self._growing) + progress.removed != progress.position - progress.indexed:
+            absent = set(range(progress.indexed + 1, progress.position + 1))
+            absent.difference_update(*self._growing.logs.values())
+            raise database.damaged(f"a record is missing, at a position in {sorted(absent)[:20]}")
+
+    def add(self, first_position: int, new: Sequence[NewRecord]) -> None:
+        self._growing.add(enumerate(new, first_position))
+
+    def backlog(self) -> float:
+        """The size of the growing tail, as a share of its limit."""
+        count = self._progress.position - self._frozen_through
+        return max(count / self._tail_limit, self._growing.size_bytes / _TAIL_BYTES)
+
+    def write_streams(self) -> bool:
+        """Index a slice of the streams if any is due, and say whether `finish` is due instead."""
+        if self._frozen_through == self._progress.indexed:
+            if self.backlog() < 1:
+                return False
+            self._frozen, self._growing = self._growing, _Tail()
+            self._frozen_through = self._progress.position
+            self._unwritten = sorted(self._frozen.streams, reverse=True)
+        if not self._unwritten:
+            return True
+        runs: list[tuple[StreamKey, Run]] = []
+        count = 0
+        while self._unwritten and len(runs) < _SLICE_STREAMS and count < _SLICE_POSITIONS:
+            key = self._unwritten.pop()
+            if run := self._frozen.streams.get(key):
+                runs.append((key, run))
+                count += len(run)
+        stream_index.write(self._database, runs)
+        return False
+
+    def finish(self) -> None:
+        """Index the frozen tail's logs, and drop it. Progress must be saved along with this."""
+        progress = self._progress
+        log_index.write(self._database, self._frozen.logs)
+        self._frozen = _Tail()
+        progress.indexed = self._frozen_through
+        progress.removed = progress.position - progress.indexed - len(self._growing)
+
+    def streams(self, ranges: Sequence[StreamRange]) -> list[Stream]:
+        located = self._locate(ranges)
+        bodies = records.fetch(self._database, [each for held, _ in located for each in held])
+        if bodies is None:
+            return [Stream(records.fetch_page(self._database, held), n) for held, n in located]
+        remaining = iter(bodies)
+        return [Stream(list(islice(remaining, len(held))), length) for held, length in located]
+
+    def _locate(self, ranges: Sequence[StreamRange]) -> list[tuple[list[int], int]]:
+        """The positions of a page of each range, and the length of its stream."""
+        ranges = [(log, id, after, min(n, MAX_PAGE_RECORDS)) for log, id, after, n in ranges]
+        if self._progress.indexed:
+            indexed = stream_index.look_up(self._database, ranges)
+        else:
+            indexed = [([], 0) for _ in ranges]
+        located = []
+        for (log, id, after, limit), (positions, length) in zip(ranges, indexed, strict=True):
+            for tail in self._frozen, self._growing:
+                if run := tail.streams.get((log, id)):
+                    if run[0] > length + 1:
+                        raise self._database.damaged(
+                            f"version {length + 1} of {id!r} in log {log} is missing"
+                        )
+                    length = run[0] + len(run) - 2
+                    if wanted := limit - len(positions):
+                        start = after + len(positions) + 2 - run[0]
+                        positions += run[start : start + wanted]
+            located.append((positions, length))
+        return located
+
+    def stream_ids(self, program: int, after: str, limit: int) -> list[str]:
+        keys = chain(self._frozen.streams, self._growing.streams)
+        ids = {id for log, id in keys if log == program and id > after}
+        ids.update(stream_index.next_ids(self._database, program, after, limit))
+        return nsmallest(limit, ids)  # code points sort as their UTF-8 does
+
+    def read(self, log: int, after: int, limit: int) -> LogPage:
+        limit = min(limit, MAX_PAGE_RECORDS)
+        positions = self._next_positions(log, after, limit)
+        bodies = records.fetch_page(self._database, positions)
+        if len(bodies) == len(positions) < limit:
+            return LogPage(positions, bodies, max(after, self._progress.position))
+        del positions[len(bodies) :]
+        return LogPage(positions, bodies, max(positions, default=after))
+
+    def _next_positions(self, log: int, after: int, limit: int) -> list[int]:
+        positions = []
+        if after < self._progress.indexed:
+            positions = log_index.look_up(self._database, log, after, limit)
+        for held in self._tail_positions(log):
+            start = bisect_right(held, after)
+            positions += held[start : start + limit - len(positions)]
+        return positions
+
+    def _tail_positions(self, log: int) -> list[list[int]]:
+        return [tail.logs[log] for tail in (self._frozen, self._growing) if log in tail.logs]
+
+    def count(self, log: int, after: int) -> int:
+        unindexed = sum(len(held) - bisect_right(held, after) for held in self._tail_positions(log))
+        return unindexed + log_index.count(self._database, log, after)
+
+    def remove(self, log: int, positions: set[int]) -> None:
+        """Delete those of the positions that are in the log."""
+        removed = log_index.remove(self._database, log, positions)
+        for held in self._tail_positions(log):
+            if present := positions.intersection(held):
+                held[:] = [each for each in held if each not in present]
+                self._progress.removed += len(present)
+                removed += present
+        self._database.execute(_DELETE, (to_json(removed),))
+
+    def erase(self, log: int, id: str) -> None:
+        doomed: set[int] = set()
+        while page := self._locate([(log, id, len(doomed), MAX_PAGE_RECORDS)])[0][0]:
+            doomed.update(page)
+        if not doomed and not self.stream_ids(log, "", 1):
+            # A topic has no index by id, so all of it is searched.
+            after = 0
+            while page := self._next_positions(log, after, MAX_PAGE_RECORDS):
+                doomed |= self._database.decoded(_positions, _OF_ID, to_json(page), id)
+                after = page[-1]
+        self.remove(log, doomed)
+        stream_index.remove(self._database, log, id)
+        for tail in self._frozen, self._growing:
+            tail.streams.pop((log, id), None)
+
+    def verify(self) -> None:
+        """Check each record, and that both indexes list the same ones as the table holds."""
+        database, indexed = self._database, self._progress.indexed
+        in_logs = in_streams = 0
+        for position, log, id, version, _ in records.checked_keys(database, 0):
+            if position <= indexed:
+                in_logs += hash((position, log))
+                in_streams += hash((position, log, id, version)) if version else 0
+        if in_logs != sum(map(hash, log_index.entries(database))):
+            for position, _ in log_index.entries(database):
+                records.fetch(database, [position])
+            raise database.damaged("table log_index does not match the records")
+        if in_streams != sum(hash(e) for e in stream_index.entries(database) if e[0] <= indexed):
+            raise database.damaged("table stream_index does not match the records")

@@ -1,0 +1,44 @@
+"""The one row that says how far the store and its indexes have come."""
+
+from typing import Final
+from zlib import crc32
+
+import msgspec
+
+from wow._stores.sqlite.database import Database, to_json
+
+# The end of a procedure that takes `Progress.arguments()`. A commit leaves `expiries` alone, to
+# dirty fewer pages, so this brings it up to date, and drops the commits that hold no receipt.
+SAVE_PROGRESS: Final = """
+    DELETE FROM commits
+    WHERE number > (SELECT json_extract(body, '$.number') FROM progress) AND hashes = '[]';
+    INSERT OR REPLACE INTO expiries SELECT number, expires FROM commits
+    WHERE number > (SELECT json_extract(body, '$.number') FROM progress);
+    UPDATE progress SET body = NEW.progress, checksum = NEW.progress_checksum;
+"""
+
+
+class Progress(msgspec.Struct):
+    identity: str
+    # The last commit and the last position. Rows of `commits` carry both on between saves.
+    number: int = 0
+    position: int = 0
+    # The stream and log indexes hold every record up to here, and so many after it were removed.
+    indexed: int = 0
+    removed: int = 0
+    # For each shard of the request index, the last commit whose hashes are in the tables.
+    shards: list[int] = []
+    next_shard: int = 0
+    hashes_written: int = 0
+    next_purge: int = 0
+
+    def arguments(self) -> tuple[str, int]:
+        body = to_json(self)
+        return body, crc32(body.encode())
+
+
+def read_progress(database: Database) -> Progress:
+    match database.execute("SELECT CAST(body AS BLOB), checksum FROM progress").fetchall():
+        case [(bytes(body), stored)] if crc32(body) == stored:
+            return msgspec.json.decode(body, type=Progress)
+    raise database.damaged("the row of table progress is missing or fails its checksum")
