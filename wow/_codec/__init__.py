@@ -1,7 +1,7 @@
 """Types to bytes and back, their shapes, and migrations.
 
-An annotation is resolved once into a graph of forms. A form checks a value's exact types as it turns
-it into plain JSON values, which msgspec writes, and checks those again as it rebuilds the value.
+An annotation is resolved once into a graph of forms. A form checks a value's exact types as it
+turns it into plain JSON values, which msgspec writes, and checks those as it rebuilds the value.
 """
 
 from wow._codec.codec import Codec, check_any, dump_any, load_any

@@ -114,8 +114,7 @@ class Resolver:
                 f"Use {_FROZEN_COUNTERPARTS[origin]}."
             )
         if origin is tuple and hasattr(annotation, "__args__") and arguments[1:] != (...,):
-            if annotation is not typing.Tuple:  # noqa: UP006
-                return fixed_tuple_form([self._part(each) for each in arguments])
+            return fixed_tuple_form([self._part(each) for each in arguments])
         is_mapping = origin not in _COLLECTIONS
         if len(arguments) != (2 if is_mapping or origin is tuple else 1):
             example = "str, int" if is_mapping else "int, ..." if origin is tuple else "int"

@@ -10,27 +10,32 @@ from typing import Any
 
 import attrs
 
-from wow._codec.fields import Field, only_assigns
+from wow._codec.fields import Field, is_slot, only_assigns
 from wow._codec.form import (
     MAX_DEPTH,
     Fidelity,
     Form,
     Misfit,
+    Reload,
     Style,
     a,
     brief,
     expected,
     too_deep,
 )
-from wow._codec.scalars import BOOL, INT, INT_BOUND, STR
+from wow._codec.scalars import BOOL, INT, STR
 
 _NEEDS_NO_CALL = {STR: "type({0}) is str", BOOL: "type({0}) is bool", INT: "type({0}) is int"}
+_SMALL = 2**30 - 1  # CPython compares ints of one digit fastest
 
 
 def complete_class_form(form: Form, fields: Sequence[Field], style: Style) -> None:
     """Gives a pending form its functions, once its `parts` are the forms of its fields."""
     (cls,) = form.types
+    form.fidelity = Fidelity.IDENTICAL if only_assigns(cls, fields) else Fidelity.UNKNOWN
+    slots = [inspect.getattr_static(cls, field.name, None) for field in fields]
     scope = {
+        **{f"set{i}": slot.__set__ for i, slot in enumerate(slots) if is_slot(slot)},
         "cls": cls,
         "name": cls.__name__,
         "what": a(cls.__name__),
@@ -38,7 +43,7 @@ def complete_class_form(form: Form, fields: Sequence[Field], style: Style) -> No
         "expected": expected,
         "too_deep": too_deep,
         "refused": _refused,
-        "INT_BOUND": INT_BOUND,
+        "new": object.__new__,
         "assign": object.__setattr__,
         "load_irregular": lambda plain: _load_irregular(form, fields, plain),
         **{f"dump{i}": part.dump for i, part in enumerate(form.parts)},
@@ -47,7 +52,7 @@ def complete_class_form(form: Form, fields: Sequence[Field], style: Style) -> No
     source = "\n".join(_dump_source(form, fields, style) + _load_source(form, fields, style))
     exec(compile(source, f"<wow codec for {cls.__name__}>", "exec"), scope)
     form.dump, form.load = scope["dump"], scope["load"]  # type: ignore[assignment]
-    form.fidelity = Fidelity.IDENTICAL if only_assigns(cls) else Fidelity.UNKNOWN
+    form.shortcut = lambda: _reloader(form, fields)
     form.describe = lambda defaults: {
         "kind": "class",
         "fields": {
@@ -55,6 +60,20 @@ def complete_class_form(form: Form, fields: Sequence[Field], style: Style) -> No
             for field, part in zip(fields, form.parts, strict=True)
         },
     }
+
+
+def _reloader(form: Form, fields: Sequence[Field]) -> Reload | None:
+    if form.fidelity is not Fidelity.IDENTICAL or any(form in p.reachable() for p in form.parts):
+        return None
+    reloads = [(f.name, part.reloader()) for f, part in zip(fields, form.parts, strict=True)]
+
+    def reload(value: object, plain: dict[str, object]) -> object:
+        copy = object.__new__(type(value))
+        for name, reload_field in reloads:
+            object.__setattr__(copy, name, reload_field(getattr(value, name), plain[name]))
+        return copy
+
+    return reload
 
 
 def _conversion(i: int, field: Field, call: str, unless: str | None) -> list[str]:
@@ -77,7 +96,7 @@ def _dump_source(form: Form, fields: Sequence[Field], style: Style) -> list[str]
     for i, (field, part) in enumerate(zip(fields, form.parts, strict=True)):
         test = _NEEDS_NO_CALL.get(part)
         if part is INT:
-            test = f"{test} and abs({{0}}) < INT_BOUND"
+            test = f"{test} and -{_SMALL} < {{0}} < {_SMALL}"
         lines += [
             f" try: x{i} = value.{field.name}",
             f" except AttributeError: raise Misfit('is not set').at({'.' + field.name!r}, name)",
@@ -85,30 +104,38 @@ def _dump_source(form: Form, fields: Sequence[Field], style: Style) -> list[str]
         ]
         entries.append(f"{field.name!r}: x{i}")
     if style is Style.CANONICAL:
-        entries.sort()
+        ordered = sorted(range(len(fields)), key=lambda i: fields[i].name)
+        return [*lines, f" return (name, {', '.join(f'x{i}' for i in ordered)})"]
     return [*lines, f" return {{{', '.join(entries)}}}"]
 
 
 def _load_source(form: Form, fields: Sequence[Field], style: Style) -> list[str]:
-    if style is Style.PUBLIC:
+    if style is not Style.STORED:
         return ["load = load_irregular"]
     lines = [
         "def load(plain):",
         " try:",
-        f"  regular = plain['$type'] == name and len(plain) == {len(fields) + 1}",
+        f"  if plain['$type'] != name or len(plain) != {len(fields) + 1}: raise KeyError",
         *(f"  x{i} = plain[{field.name!r}]" for i, field in enumerate(fields)),
-        " except (KeyError, TypeError): regular = False",
-        " if not regular: return load_irregular(plain)",
+        " except (KeyError, TypeError): return load_irregular(plain)",
     ]
     for i, (field, part) in enumerate(zip(fields, form.parts, strict=True)):
         lines += _conversion(i, field, f"load{i}(x{i})", _NEEDS_NO_CALL.get(part))
-    return [
-        *lines,
-        f" try: value = cls({_arguments(form.types[0], fields)})",
-        " except Exception as error: raise refused(name, error) from error",
-        *(f" assign(value, {f.name!r}, x{i})" for i, f in enumerate(fields) if not f.parameter),
-        " return value",
-    ]
+    (cls,) = form.types
+    if skips_init := form.fidelity is Fidelity.IDENTICAL:
+        lines.append(" value = new(cls)")
+    else:
+        lines += [
+            f" try: value = cls({_arguments(cls, fields)})",
+            " except Exception as error: raise refused(name, error) from error",
+        ]
+    for i, field in enumerate(fields):
+        if skips_init or not field.parameter:
+            slot = is_slot(inspect.getattr_static(cls, field.name, None))
+            lines.append(
+                f" set{i}(value, x{i})" if slot else f" assign(value, {field.name!r}, x{i})"
+            )
+    return [*lines, " return value"]
 
 
 def _arguments(cls: type, fields: Sequence[Field]) -> str:
@@ -160,7 +187,7 @@ def _refused(name: str, error: Exception) -> Misfit:
 def _default(field: Field, part: Form) -> dict[str, object]:
     default = field.default
     if field.factory in (tuple, frozenset, list, set, dict):
-        default = field.factory()  # type: ignore[operator]
+        default = field.factory()
     elif field.factory:
         return {"factory": True}
     elif default is attrs.NOTHING:

@@ -47,12 +47,13 @@ class Codec(Generic[T]):
         self.members: tuple[type, ...] = tuple(member.types[0] for member in named)
 
         # The hot paths go straight to a member, and leave the rest to the root.
-        self._checks = {
-            kind: (self._direct(member, self._root), member.overall_fidelity())
-            for member in members
-            for kind in member.types
-        }
-        self._other_check = (self._root.dump, self._root.overall_fidelity())
+        self._checks = {}
+        for member in members:
+            dump = self._direct(member, self._root)
+            reload = (member if member.name else self._root).reloader()
+            for kind in member.types:
+                self._checks[kind] = (dump, member.overall_fidelity(), reload)
+        self._other_check = (self._root.dump, self._root.overall_fidelity(), self._root.reloader())
         self._loads = {member.name: member.load for member in named}
 
         canonical, members, _ = self._resolve(Style.CANONICAL)
@@ -81,13 +82,13 @@ class Codec(Generic[T]):
 
     def check(self, value: T) -> tuple[bytes, T]:
         """The JSON of `value`, and what loading it would give, which must be the same."""
-        dump, fidelity = self._checks.get(type(value), self._other_check)
+        dump, fidelity, reload = self._checks.get(type(value), self._other_check)
         try:
             plain = dump(value, 0)
             stored = to_json(plain)
             if fidelity is _IDENTICAL:
                 return stored, value
-            reloaded = self._root.load(plain)
+            reloaded = reload(value, plain)
             if fidelity is not _EQUAL and to_json(again := dump(reloaded, 0)) != stored:
                 raise _difference(plain, again)
         except _FAILURES as failure:
@@ -137,8 +138,6 @@ class Codec(Generic[T]):
 
     def _digest_of_unlisted(self, value: object) -> tuple[Dump, int]:
         for member in self._canonical_members:
-            if not member.types:
-                return self._other_digest
             if isinstance(value, member.also):
                 return self._digests[member.types[0]]
         return self._other_digest
@@ -150,8 +149,7 @@ class Codec(Generic[T]):
     @cached_property
     def shapes(self) -> Mapping[str, object]:
         """The annotation under "$root", and the definition of each named type under its name."""
-        root = self._resolve(Style.CANONICAL)[0]
-        return {"$root": root.shape, **root.definitions(defaults=True)}
+        return {"$root": self._root.shape, **self._root.definitions(defaults=True)}
 
     @cached_property
     def _public(self) -> Form:

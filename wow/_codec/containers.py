@@ -8,6 +8,7 @@ from wow._codec.form import (
     Fidelity,
     Form,
     Misfit,
+    Reload,
     Style,
     a,
     brief,
@@ -193,6 +194,11 @@ def mapping_form(kind: type[dict[Any, Any]], key: Form, item: Form, style: Style
             raise expected(a(label), plain)
         return join(kind, keys, convert_items(keys, items, None))
 
+    def shortcut() -> Reload | None:
+        if max(key.overall_fidelity(), item.overall_fidelity()) is Fidelity.IDENTICAL:
+            return lambda value, plain: kind(value)
+        return None
+
     return Form(
         f"{label}[{key.shape}, {item.shape}]",
         accepted,
@@ -202,4 +208,5 @@ def mapping_form(kind: type[dict[Any, Any]], key: Form, item: Form, style: Style
         parts=(key, item),
         fidelity=Fidelity.EQUAL,
         also=Mapping if frozen else (),
+        shortcut=shortcut,
     )

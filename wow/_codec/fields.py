@@ -2,9 +2,10 @@
 
 import dataclasses
 import inspect
+import types
 import typing
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeGuard
 
 import attrs
 
@@ -50,16 +51,19 @@ def fields_of(cls: Any, known: Mapping[str, type]) -> list[Field]:
     return fields
 
 
-def only_assigns(cls: Any) -> bool:
-    """Whether making an instance runs none of the user's code."""
+def only_assigns(cls: Any, fields: Sequence[Field]) -> bool:
+    """Whether making an instance sets its fields and does nothing else."""
     code = getattr(cls.__init__, "__code__", None)
     generated = code and (
         code.co_filename.startswith("<attrs generated")
         or code.co_qualname.startswith("__create_fn__.")
     )
     hooks = ("__attrs_pre_init__", "__attrs_post_init__", "__post_init__")
+    attributes = [inspect.getattr_static(cls, field.name, None) for field in fields]
     return bool(
         generated
+        and "_attrs_cached_hash" not in (*cls.__init__.__code__.co_consts, *dir(cls))
+        and all(is_slot(each) or not hasattr(each, "__set__") for each in attributes)
         and cls.__new__ is object.__new__
         and type(cls).__call__ is type.__call__
         and not any(hasattr(cls, hook) for hook in hooks)
@@ -67,9 +71,13 @@ def only_assigns(cls: Any) -> bool:
     )
 
 
+def is_slot(attribute: object) -> TypeGuard[types.MemberDescriptorType]:
+    return type(attribute) is types.MemberDescriptorType
+
+
 def _from_attrs(cls: type, field: "attrs.Attribute[Any]", known: Mapping[str, type]) -> Field:
     default: Any = field.default
-    factory = default.factory if type(default) is attrs.Factory else None  # type: ignore[comparison-overlap]
+    factory = default.factory if type(default) is attrs.Factory else None
     annotation, owner = _annotation(cls, field.name, field.type, known)
     parameter = field.alias if field.init else None
     default = attrs.NOTHING if factory else default

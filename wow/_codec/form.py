@@ -12,13 +12,14 @@ MAX_DEPTH = 100
 
 Dump = Callable[[Any, int], Any]  # takes a value and the number of levels around it
 Load = Callable[[Any], Any]
+Reload = Callable[[Any, Any], Any]  # takes a value and its dump
 
 to_json = msgspec.json.Encoder().encode
 
 
 class Style(enum.Enum):
     STORED = enum.auto()
-    CANONICAL = enum.auto()  # as stored, with mappings sorted
+    CANONICAL = enum.auto()  # only hashed, never loaded: terse, and with mappings sorted
     PUBLIC = enum.auto()  # classes are tagged only in unions
 
 
@@ -45,6 +46,7 @@ class Form:
     textual: bool = False  # always a JSON string, so it can be an object's key
     describe: Callable[[bool], object] | None = None  # its definition, with or without defaults
     also: type | tuple[type, ...] = ()  # other types that it takes, subclasses included
+    shortcut: Callable[[], Reload | None] | None = None  # see `reloader`
 
     @classmethod
     def pending(cls, shape: str, types: tuple[type, ...] = ()) -> Self:
@@ -61,6 +63,13 @@ class Form:
 
     def overall_fidelity(self) -> Fidelity:
         return max(form.fidelity for form in self.reachable())
+
+    def reloader(self) -> Reload:
+        """Gives what `load` would, reusing the parts of the value that it would only copy."""
+        if self.overall_fidelity() is Fidelity.IDENTICAL:
+            return lambda value, plain: value
+        load = self.load
+        return (self.shortcut and self.shortcut()) or (lambda value, plain: load(plain))
 
     def definitions(self, *, defaults: bool) -> dict[str, object]:
         found = {form.shape: form.describe(defaults) for form in self.reachable() if form.describe}

@@ -44,8 +44,10 @@ def registered_form(cls: type, registration: Registration, inner: Form) -> Form:
     def dump(value: Any, depth: int) -> object:
         if not isinstance(value, cls):
             raise expected(a(name), value)
-        plain = inner.dump(call(registration.dump, "dump", value), depth)
-        back = load(plain)
+        plain = inner.dump(stored := call(registration.dump, "dump", value), depth)
+        if plain is None:
+            raise Misfit(f"made the dump of {name} return None, which stands for no value")
+        back = call(registration.load, "load", stored)
         if type(back) is not type(value) or not call(lambda b: bool(b == value), "==", back):
             raise Misfit(f"would be read back as {brief(back)}, not {brief(value)}")
         return plain
@@ -60,5 +62,14 @@ def registered_form(cls: type, registration: Registration, inner: Form) -> Form:
 
     shape = f"{name} as {inner.shape}"
     return Form(
-        shape, (cls,), dump, load, "$value", name, (inner,), Fidelity.EQUAL, inner.textual, also=cls
+        shape,
+        (cls,),
+        dump,
+        load,
+        "$value",
+        name,
+        (inner,),
+        Fidelity.UNKNOWN,
+        inner.textual,
+        also=cls,
     )

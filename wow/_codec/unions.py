@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from wow._codec.form import Dump, Form, Load, Misfit, Style, brief, expected
-from wow._codec.scalars import FLOAT, INT, NONE
+from wow._codec.scalars import FLOAT, NONE
 from wow._errors import DefinitionError
 
 
@@ -30,14 +30,15 @@ def _dump_member(member: Form, style: Style) -> Dump:
 
 
 def _tagged(members: Sequence[Form], shape: str, style: Style) -> tuple[Dump, Load]:
-    owners: dict[type, Form] = {}
+    claims: dict[object, Form] = {}
     for member in members:
-        for kind in member.types:
-            if (other := owners.setdefault(kind, member)) is not member:
+        for claim in (*member.types, member.name or member):
+            if (other := claims.setdefault(claim, member)) is not member:
                 raise DefinitionError(
                     f"a value cannot show whether it is {other.shape} or {member.shape}. "
                     "Keep one of them in the union, or wrap each in a class of its own."
                 )
+    owners = {kind: member for member in members for kind in member.types}
     dumps = {kind: _dump_member(member, style) for kind, member in owners.items()}
     by_name = {member.name: member for member in members if member.name}
     by_tag = {member.tag: member for member in members if member.tag and not member.name}
@@ -46,7 +47,7 @@ def _tagged(members: Sequence[Form], shape: str, style: Style) -> tuple[Dump, Lo
         bare.setdefault(int, FLOAT)
         by_tag["$float"] = FLOAT
     if int in owners:
-        by_tag["$int"] = owners[int] if owners[int].tag is None else INT
+        by_tag["$int"] = owners[int]
 
     def dump(value: Any, depth: int) -> object:
         if chosen := dumps.get(type(value)):

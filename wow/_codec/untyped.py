@@ -23,7 +23,9 @@ def untyped_form(
     form = Form.pending("object")
     public = style is Style.PUBLIC
     kinds = (tuple, frozenset) if immutable else (tuple, frozenset, list, set)
-    simple = {**SCALARS, **{k: collection_form(k.__name__, k, (k,), form) for k in kinds}}
+    simple = dict(SCALARS)
+    for kind in kinds:
+        simple[kind] = collection_form(kind.__name__, kind, (kind,), form)
     # A state's dict is read as a Mapping, so that nothing can change it in place.
     dict_kind = FrozenDict if immutable else dict
     as_object = mapping_form(dict_kind, STR, form, style)
@@ -42,7 +44,9 @@ def untyped_form(
         return {"$dict" if type(value) is dict and not immutable else "$mapping": plain}
 
     dumps: dict[type, Dump] = {
-        kind: each.dump if public or kind is list else each.dump_tagged()
+        kind: each.dump
+        if public or (kind is list and style is Style.STORED)
+        else each.dump_tagged()
         for kind, each in simple.items()
     }
     dumps.update(dict.fromkeys((dict, FrozenDict, MappingProxyType), dump_mapping))
