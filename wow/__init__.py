@@ -1,0 +1,84 @@
+"""Event-sourced aggregates and durable entities for Trio, with no server to run."""
+
+from ._codec import Migration, register_type
+from ._errors import (
+    AlreadyExists,
+    Busy,
+    ClosedError,
+    CorruptStoreError,
+    DefectError,
+    DefinitionError,
+    InvalidValueError,
+    NotFound,
+    OutcomeUnknown,
+    Rejected,
+    RequestReusedError,
+    StoreError,
+    StoreLockedError,
+    Suspended,
+    VersionConflict,
+    Withdrawn,
+    WowError,
+)
+from ._model.context import Context
+from ._model.program import Aggregate, Entity
+from ._model.records import Committed, Recorded
+from ._model.work import Create, Run, RunOnce, Send, Timer, Work
+from ._open import open_runtime
+from ._runtime.aggregates import Aggregates
+from ._runtime.entities import Entities
+from ._runtime.inspection import Inspection, Suspension, WorkStatus
+from ._runtime.pipeline import Failure, Pipeline
+from ._runtime.runner import Runner, Runners
+from ._runtime.runtime import Runtime, Statistics
+
+__all__ = [
+    "Aggregate",
+    "Aggregates",
+    "AlreadyExists",
+    "Busy",
+    "ClosedError",
+    "Committed",
+    "Context",
+    "CorruptStoreError",
+    "Create",
+    "DefectError",
+    "DefinitionError",
+    "Entities",
+    "Entity",
+    "Failure",
+    "Inspection",
+    "InvalidValueError",
+    "Migration",
+    "NotFound",
+    "OutcomeUnknown",
+    "Pipeline",
+    "Recorded",
+    "Rejected",
+    "RequestReusedError",
+    "Run",
+    "RunOnce",
+    "Runner",
+    "Runners",
+    "Runtime",
+    "Send",
+    "Statistics",
+    "StoreError",
+    "StoreLockedError",
+    "Suspended",
+    "Suspension",
+    "Timer",
+    "VersionConflict",
+    "Withdrawn",
+    "Work",
+    "WorkStatus",
+    "WowError",
+    "open_runtime",
+    "register_type",
+]
+
+# Tracebacks and reprs should show the name to import, not where it happens to be defined.
+for _public in map(globals().get, __all__):
+    if isinstance(_public, type) and issubclass(_public, WowError):
+        _public.__module__ = __name__
+del _public

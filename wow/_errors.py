@@ -28,7 +28,7 @@ class Rejected(WowError):
         return f"{type(self).__name__}({self.reason!r}{details})"
 
     def __reduce__(self) -> tuple[object, ...]:
-        return partial(type(self), **self.details), (self.reason,)
+        return partial(type(self), self.reason, **self.details), ()
 
 
 class NotFound(WowError):

@@ -1,0 +1,227 @@
+"""The two kinds of program. Defining one reads its types from its annotations and checks them."""
+
+import hashlib
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, Generic, TypeVar, cast
+
+from .._codec import Codec, Migration
+from .._errors import DefinitionError, InvalidValueError
+from .._limits import encode_name
+from . import functions
+from .context import Context
+from .work import Work
+
+S = TypeVar("S")  # state
+C = TypeVar("C")  # what callers send
+E = TypeVar("E")  # event
+F = TypeVar("F")  # what an entity is created with
+
+
+class Program(Generic[S, C]):
+    """What aggregates and entities have in common, which is all but what they store."""
+
+    states: Codec[S]
+    messages: Codec[C]
+    awaits = False
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        state_type: object,
+        message_type: object,
+        work: Callable[[S], Mapping[str, Work]] | None,
+        react: Callable[[S, Any, Context], object] | None,
+        view: Callable[[S], object] | None,
+        migrations: Sequence[Migration],
+    ) -> None:
+        encode_name("the name", name)
+        self.name = name
+        self.work = work
+        self.react = react
+        self.view = view
+        self.migrations = tuple(migrations)
+        if not all(isinstance(migration, Migration) for migration in self.migrations):
+            raise DefinitionError("migrations must be a sequence of wow.Migration")
+        self.schema = len(self.migrations)
+        self.classes: dict[str, type] = {}
+        self._operations: dict[type, Codec[Any]] = {}
+
+        self.states = self._codec(state_type, immutable=True)
+        self.messages = self._codec(message_type)
+        if work is not None:
+            functions.check_call(work, "work", "state")
+            if react is None:
+                raise DefinitionError("work needs a react function, to take what it reports")
+        self.reports = self._codec(
+            react and functions.annotation(react, "react", "state, report, ctx", "report")
+        )
+        if view is not None:
+            functions.check_call(view, "view", "state")
+
+    def __repr__(self) -> str:
+        return f"<wow.{type(self).__name__} {self.name!r}>"
+
+    def at(self, id: str) -> str:
+        """How messages name one of the program's ids."""
+        return f"{self.name} {id!r}"
+
+    def operation_codec(self, kind: type) -> Codec[Any]:
+        """Operations have no annotation to be read from, so each type is learned when first met."""
+        if kind not in self._operations:
+            self._operations[kind] = Codec(kind, migrations=self.migrations)
+        return self._operations[kind]
+
+    def codec_for(self, *, creating: bool) -> Codec[Any]:
+        return self.messages
+
+    def can_compare(self, digest: int) -> bool:
+        """Whether a receipt's digest is of a message type that is still as it was then."""
+        return any(self.codec_for(creating=flag).knows(digest) for flag in (False, True))
+
+    def _codec(self, kind: object, *, immutable: bool = False) -> Codec[Any]:
+        codec: Codec[Any] = Codec(kind, immutable=immutable, migrations=self.migrations)
+        for name, cls in codec.classes.items():
+            if (other := self.classes.get(name, cls)) is not cls:
+                raise DefinitionError(
+                    f"two types are named {name}: {other.__module__}.{other.__qualname__} and "
+                    f"{cls.__module__}.{cls.__qualname__}. Types are stored by name, so rename one"
+                )
+        self.classes.update(codec.classes)
+        return codec
+
+
+class Aggregate(Program[S, C], Generic[S, C, E]):
+    """An event-sourced program: its events are stored, and its state is their fold.
+
+    Args:
+        name: What the program's data is stored under.
+        initial: The state before any event.
+        decide: Gives the events that a command causes, or raises `Rejected`. It may be async.
+        evolve: Gives the state after one event. It must be pure, because it is replayed.
+        creates: Command types that need a new id. If given, all others need an existing one.
+        work: Gives the timers, operations and sends that a state holds, by key.
+        react: Gives the events that follow from what work reports.
+        view: What the query server shows of a state.
+        migrations: Rewrites of stored values, oldest first.
+        snapshot_version: Change it when ``evolve`` changes its meaning through another module.
+
+    Raises:
+        DefinitionError: An annotation is missing, or a type cannot be stored.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        initial: S,
+        decide: Callable[[S, C, Context], Sequence[E] | Awaitable[Sequence[E]]],
+        evolve: Callable[[S, E], S],
+        creates: Sequence[type] = (),
+        work: Callable[[S], Mapping[str, Work]] | None = None,
+        react: Callable[[S, Any, Context], Sequence[E]] | None = None,
+        view: Callable[[S], object] | None = None,
+        migrations: Sequence[Migration] = (),
+        snapshot_version: int | str = 0,
+    ) -> None:
+        with _defining(name):
+            super().__init__(
+                name,
+                state_type=functions.annotation(evolve, "evolve", "state, event", "state"),
+                message_type=functions.annotation(
+                    decide, "decide", "state, command, ctx", "command"
+                ),
+                work=work,
+                react=react,
+                view=view,
+                migrations=migrations,
+            )
+            self.decide = decide
+            self.evolve = evolve
+            self.awaits = functions.is_async(decide)
+            self.events: Codec[E] = self._codec(
+                functions.annotation(evolve, "evolve", "state, event", "event")
+            )
+            try:
+                initial_json, self.initial = self.states.check(initial)
+            except InvalidValueError as error:
+                raise DefinitionError(f"initial is not a state: {error}") from None
+            if isinstance(creates, type) or not set(creates) <= set(self.messages.members):
+                raise DefinitionError(
+                    f"creates must be a list of the command types that decide takes, got {creates}"
+                )
+            self.creates = frozenset(creates)
+            try:
+                self.state_may_be_none = bool(self.states.encode(cast(S, None)))
+            except InvalidValueError:
+                self.state_may_be_none = False
+
+        meaning = (
+            self.states.shapes,
+            self.events.shapes,
+            initial_json,
+            [functions.source_and_constants_of(it.rewrite) for it in self.migrations],
+            functions.source_of(evolve),
+            snapshot_version,
+        )
+        self.snapshot_code = hashlib.blake2b(repr(meaning).encode(), digest_size=12).hexdigest()
+
+
+class Entity(Program[S, C], Generic[S, F, C]):
+    """A state machine: its state is stored, and nothing is replayed.
+
+    Args:
+        name: What the program's data is stored under.
+        init: Gives the first state, or raises `Rejected`, and then no entity exists.
+        update: Gives the state after a caller's message, or raises `Rejected`.
+        work: Gives the timers, operations and sends that a state holds, by key.
+        react: Gives the state after something that work reports.
+        view: What the query server shows of a state.
+        migrations: Rewrites of stored values, oldest first.
+
+    Raises:
+        DefinitionError: An annotation is missing, or a type cannot be stored.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        init: Callable[[F, Context], S],
+        update: Callable[[S, C, Context], S],
+        work: Callable[[S], Mapping[str, Work]] | None = None,
+        react: Callable[[S, Any, Context], S] | None = None,
+        view: Callable[[S], object] | None = None,
+        migrations: Sequence[Migration] = (),
+    ) -> None:
+        with _defining(name):
+            form = "state, message, ctx"
+            super().__init__(
+                name,
+                state_type=functions.annotation(update, "update", form, "state"),
+                message_type=functions.annotation(update, "update", form, "message"),
+                work=work,
+                react=react,
+                view=view,
+                migrations=migrations,
+            )
+            self.init = init
+            self.update = update
+            self.flags: Codec[F] = self._codec(
+                functions.annotation(init, "init", "flags, ctx", "flags")
+            )
+
+    def codec_for(self, *, creating: bool) -> Codec[Any]:
+        return self.flags if creating else self.messages
+
+
+AnyProgram = Aggregate[Any, Any, Any] | Entity[Any, Any, Any]
+
+
+@contextmanager
+def _defining(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (DefinitionError, InvalidValueError) as error:
+        raise DefinitionError(f"program {name!r}: {str(error).rstrip('.')}.") from None

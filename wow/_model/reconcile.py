@@ -1,0 +1,123 @@
+"""Comparing the work that a state holds with the work in its ledger, key by key."""
+
+from collections.abc import Mapping
+from datetime import UTC
+from typing import Any
+
+import msgspec
+from msgspec import Raw
+from msgspec.structs import replace
+
+from .._codec import Codec
+from .._errors import DefinitionError, InvalidValueError
+from .._limits import encode_name
+from .context import Context
+from .ledger import Entry, Ledger
+from .program import AnyProgram, Entity
+from .work import Create, Delivery, Run, RunOnce, Timer, Work
+
+
+class BrokenRule(Exception):
+    """`work` returned something that the rules of work forbid."""
+
+
+def reconcile(
+    program: AnyProgram, ledger: Ledger, wanted: Mapping[str, Work], ctx: Context, version: int
+) -> Ledger:
+    """A new key starts, an equal one goes on, a missing one ends, and a changed one does both."""
+    if not isinstance(wanted, dict | Mapping):
+        raise BrokenRule(f"work must return a mapping, got {type(wanted).__name__}")
+    incarnations = ledger.incarnations
+    entries = {}
+    for key, work in wanted.items():
+        try:
+            entry = _describe(program, key, work)
+        except (InvalidValueError, DefinitionError) as error:
+            raise InvalidValueError(f"work {key!r}: {error}") from None
+        stored = ledger.work.get(key)
+        if stored is not None and _is_same(program, stored, entry, work):
+            entries[key] = stored
+            continue
+        incarnations += 1
+        cause = f"{program.name}/{ctx.id}/{version}"
+        entries[key] = replace(
+            entry,
+            incarnation=incarnations,
+            correlation_id=ctx.correlation_id or cause,
+            causation_id=cause,
+        )
+
+    if incarnations == ledger.incarnations and len(entries) == len(ledger.work):
+        return ledger
+    for key, stored in ledger.work.items():
+        if entries.get(key) is not stored and _must_report(stored):
+            raise BrokenRule(
+                f"work {key!r} was {'changed' if key in entries else 'dropped'} before it "
+                "reported, which would lose its outcome. Keep it until it reports, or make it a "
+                "Run with droppable=True"
+            )
+    return ledger.revise(work=entries, incarnations=incarnations)
+
+
+def load_stored(codec: Codec[Any], value: Raw, schema: int) -> Any:
+    return codec.load(msgspec.json.decode(value), schema)
+
+
+def _must_report(entry: Entry) -> bool:
+    return entry.status != "finished" and entry.kind != "timer" and not entry.droppable
+
+
+def _payload(program: AnyProgram, work: Work) -> tuple[Codec[Any], object]:
+    match work:
+        case Timer():
+            return program.reports, work.message
+        case Run() | RunOnce():
+            return program.operation_codec(type(work.operation)), work.operation
+        case Delivery():
+            return work.program.codec_for(creating=isinstance(work, Create)), work.message
+    raise BrokenRule(f"work must be a Timer, Run, RunOnce, Send or Create, got {type(work)}")
+
+
+def _describe(program: AnyProgram, key: str, work: Work) -> Entry:
+    encode_name("its key", key)
+    codec, payload = _payload(program, work)
+    value = Raw(codec.check(payload)[0])
+    match work:
+        case Timer():
+            return Entry("timer", value, program.schema, at=work.at.astimezone(UTC))
+        case Run():
+            return Entry("run", value, program.schema, droppable=bool(work.droppable))
+        case RunOnce():
+            unknown = Raw(program.reports.check(work.unknown)[0])
+            return Entry("run_once", value, program.schema, unknown=unknown)
+    assert isinstance(work, Delivery)
+    encode_name("the receiver's id", work.id)
+    if isinstance(work, Create) and not isinstance(work.program, Entity):
+        raise BrokenRule(f"work {key!r}: Create is for entities. Use Send for an aggregate")
+    return Entry(
+        "create" if isinstance(work, Create) else "send",
+        value,
+        work.program.schema,
+        receiver=(work.program.name, work.id),
+    )
+
+
+def _is_same(program: AnyProgram, stored: Entry, entry: Entry, work: Work) -> bool:
+    if (stored.kind, stored.at, stored.droppable, stored.receiver) != (
+        entry.kind,
+        entry.at,
+        entry.droppable,
+        entry.receiver,
+    ):
+        return False
+    if (stored.value, stored.unknown, stored.schema) == (entry.value, entry.unknown, entry.schema):
+        return True
+    # Equal values may have been written differently: before a migration, or before a new field.
+    codec, payload = _payload(program, work)
+    try:
+        return bool(load_stored(codec, stored.value, stored.schema) == payload) and (
+            not isinstance(work, RunOnce)
+            or load_stored(program.reports, stored.unknown, stored.schema) == work.unknown
+        )
+    except InvalidValueError:
+        return False

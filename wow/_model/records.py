@@ -1,0 +1,108 @@
+"""Records: the stored form of an event, and the forms in which users get it back."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Any, Generic, TypeVar
+
+import msgspec
+
+from .._codec import Codec
+from .context import Context
+
+E = TypeVar("E", covariant=True)
+T = TypeVar("T")
+
+
+class Committed(msgspec.Struct, Generic[E], frozen=True):
+    """The answer to a command that was accepted."""
+
+    version: int
+    """The aggregate's count of events, these included."""
+    events: tuple[E, ...]
+    duplicate: bool = False
+    """An earlier try of this request did the work."""
+
+
+class Recorded(msgspec.Struct, Generic[E], frozen=True, gc=False):
+    """An event as it was stored."""
+
+    id: str
+    version: int
+    at: datetime
+    event: E
+    request_id: str | None = None
+    sender: str | None = None
+    correlation_id: str | None = None
+    """Shared by all that follows from one request. None if this began it and had no request id."""
+    causation_id: str | None = None
+    """The step that caused this one, as ``"program/id/version"``. None for a caller's message."""
+
+
+class Envelope(msgspec.Struct, gc=False, array_like=True):
+    id: str
+    version: int
+    at: datetime
+    schema: int  # how many migrations the program had
+    data: Any
+    request_id: str | None
+    sender: str | None
+    correlation_id: str | None  # None if it is the request id
+    causation_id: str | None
+
+
+class Payload(msgspec.Struct, gc=False, array_like=True):
+    """As much of an envelope as a replay needs. The rest is skipped, not built."""
+
+    id: msgspec.Raw
+    version: int
+    at: msgspec.Raw
+    schema: int
+    data: Any
+
+
+_encode = msgspec.json.Encoder().encode
+_envelopes = msgspec.json.Decoder(list[Envelope])
+_payloads = msgspec.json.Decoder(list[Payload])
+
+
+def seal(ctx: Context, version: int, schema: int, data: bytes) -> bytes:
+    request_id, correlation_id = ctx.request_id, ctx.correlation_id
+    return _encode(
+        Envelope(
+            ctx.id,
+            version,
+            ctx.now,
+            schema,
+            msgspec.Raw(data),
+            request_id,
+            ctx.sender,
+            None if correlation_id == request_id else correlation_id,
+            ctx.causation_id,
+        )
+    )
+
+
+def open_records(codec: Codec[T], bodies: Sequence[bytes]) -> list[Recorded[T]]:
+    load = codec.load
+    return [
+        Recorded(
+            it.id,
+            it.version,
+            it.at,
+            load(it.data, it.schema),
+            it.request_id,
+            it.sender,
+            it.correlation_id or it.request_id,
+            it.causation_id,
+        )
+        for it in _envelopes.decode(_as_array(bodies))
+    ]
+
+
+def open_events(codec: Codec[T], bodies: Sequence[bytes]) -> list[T]:
+    load = codec.load
+    return [load(it.data, it.schema) for it in _payloads.decode(_as_array(bodies))]
+
+
+def _as_array(bodies: Sequence[bytes]) -> bytes:
+    return b"[%b]" % b",".join(bodies)

@@ -1,0 +1,189 @@
+"""The step: (standing, message, context) -> (next standing, what to store).
+
+A step is pure. It raises `Rejected`, `NotFound` or `AlreadyExists` to refuse its message,
+`InvalidValueError` for a value that cannot be stored, and `DefectError` for whatever else the
+program raises. The runtime and the test kit both run these functions.
+"""
+
+import inspect
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from typing import Any, cast
+
+import msgspec
+
+from .._errors import AlreadyExists, DefectError, InvalidValueError, NotFound, Rejected
+from .context import Context
+from .ledger import Ledger, Standing
+from .program import Aggregate, AnyProgram, Entity
+from .reconcile import BrokenRule, reconcile
+from .records import seal
+
+
+class Step(msgspec.Struct):
+    after: Standing
+    events: tuple[Any, ...] = ()  # as a replay will give them
+    records: Sequence[bytes] = ()  # as they are stored
+    state_json: bytes | None = None  # an entity's new state
+    receipt: tuple[bytes, bytes] | None = None  # (request, body) for a message that was held
+
+
+def unborn(program: AnyProgram, life: str) -> Standing:
+    return Standing(0, program.initial if isinstance(program, Aggregate) else None, Ledger(life))
+
+
+def take(
+    program: AnyProgram, before: Standing, message: Any, ctx: Context, creating: bool = False
+) -> Step:
+    """Step on a caller's message, or another id's."""
+    if isinstance(program, Aggregate):
+        if program.creates:
+            _check_existence(program, before, ctx, type(message) in program.creates)
+        try:
+            events = program.decide(before.state, message, ctx)
+        except Exception as error:
+            raise _refusal_or_defect(program, ctx, "decide", error)  # noqa: B904
+        return _append(program, before, events, ctx)
+
+    _check_existence(program, before, ctx, creating)
+    try:
+        state = (
+            program.init(message, ctx) if creating else program.update(before.state, message, ctx)
+        )
+    except Exception as error:
+        raise _refusal_or_defect(program, ctx, "init" if creating else "update", error)  # noqa: B904
+    return _become(program, before, state, ctx)
+
+
+async def take_async(program: AnyProgram, before: Standing, command: Any, ctx: Context) -> Step:
+    """`take`, for an aggregate whose `decide` is async."""
+    assert isinstance(program, Aggregate)
+    if program.creates:
+        _check_existence(program, before, ctx, type(command) in program.creates)
+    try:
+        events = await cast(Awaitable[object], program.decide(before.state, command, ctx))
+    except Exception as error:
+        raise _refusal_or_defect(program, ctx, "decide", error)  # noqa: B904
+    return _append(program, before, events, ctx)
+
+
+def react(program: AnyProgram, before: Standing, key: str, report: Any, ctx: Context) -> Step:
+    """Step on what the work under `key` reports, which finishes that work."""
+    before = Standing(before.version, before.state, before.ledger.amend(key, status="finished"))
+    if program.react is None:
+        raise DefectError(f"{program.at(ctx.id)}: work {key!r} reported, but there is no react.")
+    result = call(program, ctx.id, "react", program.react, before.state, report, ctx)
+    if isinstance(program, Aggregate):
+        return _append(program, before, result, ctx)
+    return _become(program, before, result, ctx)
+
+
+def fold(program: Aggregate[Any, Any, Any], id: str, state: Any, events: Iterable[Any]) -> Any:
+    evolve = program.evolve
+    try:
+        for event in events:
+            state = evolve(state, event)
+            if state is None and not program.state_may_be_none:
+                raise TypeError(f"it returned None for {type(event).__name__}")
+    except Exception as error:
+        raise defect(program, id, "evolve", error) from error
+    return state
+
+
+def call(program: AnyProgram, id: str, role: str, function: Callable[..., Any], *args: Any) -> Any:
+    """Call a function of the program that has no message to reject."""
+    try:
+        return function(*args)
+    except Exception as error:
+        raise defect(program, id, role, error) from error
+
+
+def defect(program: AnyProgram, id: str, role: str, error: Exception) -> DefectError:
+    problem = DefectError(
+        f"{program.at(id)}: {role} raised {error!r}. Nothing was stored. Fix the program, or "
+        "raise wow.Rejected where it takes a message that it means to refuse."
+    )
+    problem.__cause__ = error
+    return problem
+
+
+def invalid(program: AnyProgram, id: str, problem: object) -> InvalidValueError:
+    return InvalidValueError(f"{program.at(id)}: {str(problem).rstrip('.')}. Nothing was stored.")
+
+
+def not_found(program: AnyProgram, id: str) -> NotFound:
+    return NotFound(f"{program.at(id)} does not exist. Check the id, or create it first.")
+
+
+def already_exists(program: AnyProgram, id: str) -> AlreadyExists:
+    return AlreadyExists(
+        f"{program.at(id)} already exists. Use a new id, or the request id that created it."
+    )
+
+
+def _refusal_or_defect(program: AnyProgram, ctx: Context, role: str, error: Exception) -> Exception:
+    # A nursery inside an async decide wraps a rejection in a group.
+    sole: BaseException = error
+    while isinstance(sole, ExceptionGroup) and len(sole.exceptions) == 1:
+        sole = sole.exceptions[0]
+    return sole if isinstance(sole, Rejected) else defect(program, ctx.id, role, error)
+
+
+def _check_existence(program: AnyProgram, before: Standing, ctx: Context, creating: bool) -> None:
+    if creating and before.version:
+        raise already_exists(program, ctx.id)
+    if not creating and not before.version:
+        raise not_found(program, ctx.id)
+
+
+def _append(program: Aggregate[Any, Any, Any], before: Standing, result: Any, ctx: Context) -> Step:
+    if type(result) is not list and not isinstance(result, Sequence):
+        raise _not_events(program, ctx, result)
+    if not result:
+        return Step(before)
+    version = before.version
+    events, records = [], []
+    try:
+        for event in result:
+            data, event = program.events.check(event)
+            version += 1
+            events.append(event)
+            records.append(seal(ctx, version, program.schema, data))
+    except InvalidValueError as error:
+        raise invalid(program, ctx.id, error) from None
+    state = fold(program, ctx.id, before.state, events)
+    step = Step(Standing(version, state, before.ledger), tuple(events), records)
+    return _follow(program, step, ctx) if program.work or before.ledger.work else step
+
+
+def _not_events(program: AnyProgram, ctx: Context, result: object) -> DefectError:
+    advice = "Return [] for none."
+    if inspect.iscoroutine(result):
+        result.close()
+        advice = "Define it with async def if it awaits."
+    return DefectError(
+        f"{program.at(ctx.id)}: the program must return a list of events, got "
+        f"{type(result).__name__}. Nothing was stored. {advice}"
+    )
+
+
+def _become(program: Entity[Any, Any, Any], before: Standing, state: Any, ctx: Context) -> Step:
+    try:
+        state_json, state = program.states.check(state)
+    except InvalidValueError as error:
+        raise invalid(program, ctx.id, error) from None
+    after = Standing(before.version + 1, state, before.ledger)
+    return _follow(program, Step(after, state_json=state_json), ctx)
+
+
+def _follow(program: AnyProgram, step: Step, ctx: Context) -> Step:
+    """Add to a step all that follows from its new state."""
+    version, state, ledger = step.after.version, step.after.state, step.after.ledger
+    wanted = call(program, ctx.id, "work", program.work, state) if program.work else {}
+    try:
+        ledger = reconcile(program, ledger, wanted, ctx, version)
+    except InvalidValueError as error:
+        raise invalid(program, ctx.id, error) from None
+    except BrokenRule as error:
+        raise DefectError(f"{program.at(ctx.id)}: {error}. Nothing was stored.") from None
+    step.after = Standing(version, state, ledger)
+    return step

@@ -1,0 +1,1 @@
+"""The runtime: everything that has tasks, queues or caches."""

@@ -1,0 +1,151 @@
+"""The handle of a deployed aggregate."""
+
+import math
+from datetime import datetime
+from typing import Generic, TypeVar
+
+import trio
+from trio.lowlevel import checkpoint_if_cancelled
+
+from .._errors import NotFound
+from .._limits import check_count, check_seconds
+from .._model.answers import FirstAnswer
+from .._model.records import Committed, Recorded
+from .._model.step import fold, not_found
+from . import loading
+from .handle import Handle
+
+S = TypeVar("S")
+C = TypeVar("C")
+E = TypeVar("E")
+
+
+class Aggregates(Handle[S, C], Generic[S, C, E]):
+    """All the aggregates of one program. `Runtime.deploy` gives it, and any task may use it."""
+
+    @trio.lowlevel.enable_ki_protection
+    async def send(
+        self,
+        id: str,
+        command: C,
+        *,
+        request_id: str | None = None,
+        sender: str | None = None,
+        expected_version: int | None = None,
+        within: float = math.inf,
+        keep_receipt: float | None = None,
+        correlation_id: str | None = None,
+    ) -> Committed[E]:
+        """Have the aggregate decide on a command, and return once the outcome is durable.
+
+        If this raises `trio.Cancelled`, `Withdrawn` or `Busy`, the command had no effect and never
+        will. Once its change is staged it waits for the commit and returns, and a cancellation
+        arrives at the next checkpoint.
+
+        Args:
+            request_id: Makes it safe to retry: the same request gets its first answer again.
+            sender: Who is asking. Each sender has request ids of its own.
+            expected_version: Refuse the command unless the aggregate has this many events.
+            within: Seconds that the command may wait for its turn.
+            keep_receipt: Seconds for which a retry is recognised, if not the runtime's
+                ``keep_receipts``; `math.inf` is for ever.
+            correlation_id: Recorded with all that follows from the command, in place of its
+                request id.
+
+        Raises:
+            Rejected: The program refused it.
+            NotFound, AlreadyExists: By the program's ``creates``.
+            VersionConflict: By ``expected_version``.
+            Busy, Withdrawn, Suspended, ClosedError: It was not run.
+            RequestReusedError: The request id was used for another command.
+            InvalidValueError: The command, or what it caused, cannot be stored.
+            DefectError: The program raised.
+            StoreError: The store has failed, and nothing was stored.
+            OutcomeUnknown: The store failed as it wrote. Retry with the same request id.
+        """
+        await checkpoint_if_cancelled()
+        if within != math.inf:
+            check_seconds("within", within)
+        letter = self._deployment.post_message(
+            id, command, False, request_id, sender, correlation_id, keep_receipt, expected_version
+        )
+        await (letter.wait() if within == math.inf else self._wait_within(letter, within))
+        if (step := letter.step) is not None:
+            return Committed(step.after.version, step.events)
+        assert letter.first_answer is not None
+        return await self._committed_before(id, letter.first_answer)
+
+    async def read(self, id: str, *, version: int | None = None, at: datetime | None = None) -> S:
+        """The committed state: now, after ``version`` events, or at a time.
+
+        It does not wait for commands that are in flight.
+
+        Raises:
+            NotFound: The aggregate has no events, fewer than ``version``, or had none by ``at``.
+        """
+        if version is not None and at is not None:
+            raise TypeError("read takes a version or a time, not both")
+        if version is not None:
+            return await self._read_version(id, version)
+        if at is not None:
+            return await self._read_at(id, at)
+        state: S = (await self._existing(id)).state
+        return state
+
+    async def history(
+        self, id: str, *, after: int = 0, limit: int | float = math.inf
+    ) -> list[Recorded[E]]:
+        """The aggregate's events past the version ``after``, oldest first, up to ``limit``.
+
+        Raises:
+            NotFound: The aggregate has no events at all.
+        """
+        check_count("after", after, least=0)
+        check_count("limit", limit, least=0, unbounded=True)
+        id = self._deployment.check_id(id)
+        records, length = await loading.read_records(self._deployment, id, after, max(limit, 1))
+        if not length:
+            raise not_found(self._deployment.program, id)
+        wanted = max(0, int(min(limit, length - after)))
+        while records and len(records) < wanted:
+            page, _ = await loading.read_records(
+                self._deployment, id, after + len(records), wanted - len(records)
+            )
+            if not page:
+                raise not_found(self._deployment.program, id)  # It has just been erased.
+            records += page
+        return records[:wanted]
+
+    async def _committed_before(self, id: str, first: FirstAnswer) -> Committed[E]:
+        count = first.event_count
+        records = await self.history(id, after=first.version - count, limit=count) if count else []
+        return Committed(first.version, tuple(record.event for record in records), duplicate=True)
+
+    async def _read_version(self, id: str, version: int) -> S:
+        check_count("version", version, least=0)
+        program, id = self._deployment.program, self._deployment.check_id(id)
+        memory, _ = await loading.load(self._deployment, id, version=version)
+        reached = memory.standing.version
+        if not reached:
+            await self._existing(id)
+        if reached < version:
+            raise NotFound(f"{program.at(id)} has no version {version}. Its last is {reached}.")
+        state: S = memory.standing.state
+        return state
+
+    async def _read_at(self, id: str, at: datetime) -> S:
+        if not isinstance(at, datetime) or at.utcoffset() is None:
+            raise TypeError(f"at must be a datetime with a time zone, got {at!r}")
+        program, id = self._deployment.aggregate, self._deployment.check_id(id)
+        state: S = program.initial
+        version = 0
+        while True:
+            page, _ = await loading.read_records(self._deployment, id, version, math.inf)
+            count = next((n for n, record in enumerate(page) if record.at > at), len(page))
+            state = fold(program, id, state, [record.event for record in page[:count]])
+            version += count
+            if count < len(page) or not page:
+                break
+        if not version:
+            raise NotFound(f"{program.at(id)} had no events at {at}. Check the id and the time.")
+        return state

@@ -1,0 +1,158 @@
+"""The committer gathers every lane's changes into one synced write.
+
+Every answer passes through here in the order in which it was decided, even one that stores
+nothing, so no answer can rest on a change that is not yet synced. Lanes go on deciding while a
+write is under way, and what they stage meanwhile is the next group.
+"""
+
+import logging
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Final
+
+import trio
+
+from .._errors import ClosedError, OutcomeUnknown, StoreError, WowError
+from .._stores.protocol import Change, Receipt, RowWrite
+from .bell import Bell
+from .clock import Clock
+from .letter import Letter
+from .storage import Storage
+
+logger = logging.getLogger("wow")
+
+# Larger groups gain nothing, and would stall the event loop while they are answered.
+_MAX_GROUP: Final = 2048
+
+
+class Committer:
+    def __init__(self, storage: Storage, clock: Clock) -> None:
+        self._storage = storage
+        self._clock = clock
+        self._staged: list[Letter] = []
+        self._bell = Bell()
+        self._listeners = trio.lowlevel.ParkingLot()
+        self.failure: WowError | None = None  # why nothing more can be committed
+        self.position = 0  # no answered record is past this one
+        self.commits = 0
+        self.changes = 0
+
+    def stage(self, letter: Letter) -> None:
+        if self.failure is not None:
+            _fail(letter, self.failure)
+            return
+        if not self._staged:
+            self._bell.ring()
+        self._staged.append(letter)
+
+    async def write(self, rows: Sequence[RowWrite]) -> None:
+        """Commit rows that belong to no id. Once they are staged, this waits even if cancelled."""
+        await trio.lowlevel.checkpoint_if_cancelled()
+        letter = Letter(None, change=Change(0, "", rows=rows))
+        self.stage(letter)
+        await letter.wait()
+
+    async def flush(self) -> None:
+        """Wait until all that is staged has been committed, or has failed."""
+        letter = Letter(None)
+        self.stage(letter)
+        await letter.watch()
+
+    async def next_commit(self) -> None:
+        """Wait until another group has been answered, or the committer has stopped."""
+        await self._listeners.park()
+
+    @trio.lowlevel.enable_ki_protection
+    async def run(self) -> None:
+        try:
+            while self.failure is None:
+                if not self._staged:
+                    await self._bell.wait()
+                await trio.lowlevel.checkpoint_if_cancelled()
+                group, self._staged = self._staged[:_MAX_GROUP], self._staged[_MAX_GROUP:]
+                await self._commit(group)
+                del group
+        finally:
+            self.failure = self.failure or ClosedError(
+                "the runtime stopped before this was stored. Send it again to a running one."
+            )
+            staged, self._staged = self._staged, []
+            for letter in staged:
+                _fail(letter, self.failure)
+            self._listeners.unpark_all()
+
+    async def _commit(self, group: list[Letter]) -> None:
+        changes = [letter.change for letter in group if letter.change is not None]
+        if changes:
+            write = partial(self._storage.store.commit, changes, self._clock.seconds())
+            try:
+                commit = await self._storage.writer.finish(write, afterwards=self._tidy)
+            except (StoreError, OutcomeUnknown) as error:
+                self._stop(group, error)
+                return
+            self.position = commit.position
+            self.commits += 1
+            self.changes += len(changes) - len(commit.conflicts)
+            if commit.conflicts:
+                group = self._send_back(group, commit.conflicts)
+        now = trio.current_time()
+        for letter in group:
+            if letter.lane is None:
+                letter.finish()
+            else:
+                letter.lane.settle(letter, now)
+        if self._listeners:
+            self._listeners.unpark_all()
+
+    def _tidy(self) -> None:
+        # A store that has failed says so at the next commit, which has callers to tell.
+        with suppress(StoreError, OutcomeUnknown):
+            self._storage.store.tidy()
+
+    def _send_back(
+        self, group: list[Letter], conflicts: Mapping[int, Receipt | None]
+    ) -> list[Letter]:
+        """Return each conflicting letter to its lane, with all that was decided on top of it."""
+        written = [letter for letter in group if letter.change is not None]
+        conflicting = {written[index]: receipt for index, receipt in conflicts.items()}
+        returned: dict[object, list[Letter]] = {}
+
+        def stands(letter: Letter) -> bool:
+            if letter.lane is None or not (letter in conflicting or letter.lane in returned):
+                return True
+            letter.stored_receipt = conflicting.get(letter) or letter.stored_receipt
+            returned.setdefault(letter.lane, []).append(letter)
+            return False
+
+        group = list(filter(stands, group))
+        self._staged = list(filter(stands, self._staged))
+        for letters in returned.values():
+            assert letters[0].lane is not None
+            letters[0].lane.rewind(letters)
+        return group
+
+    def _stop(self, group: list[Letter], error: WowError) -> None:
+        logger.error("The store takes no more writes until it is opened again: %s", error)
+        self.failure = StoreError(
+            f"nothing was stored, because the store has failed: {error} Remove the cause, then "
+            "open the runtime again."
+        )
+        self.failure.__cause__ = error
+        for letter in group:
+            _fail(letter, error if isinstance(error, OutcomeUnknown) else self.failure)
+
+
+def _fail(letter: Letter, error: WowError) -> None:
+    if letter.lane is None:
+        letter.fail(copy_of(error, "wow"))
+    else:
+        letter.lane.drop(letter, error)
+
+
+def copy_of(error: WowError, subject: str) -> WowError:
+    """Each caller gets an exception of its own, since raising one changes its traceback."""
+    text = str(error)
+    copy = type(error)(text if text.startswith(subject) else f"{subject}: {text}")
+    copy.__cause__ = error.__cause__
+    return copy

@@ -1,0 +1,175 @@
+"""From a letter to its answer and its change: the step, with the rules of requests around it."""
+
+import math
+from collections.abc import Sequence
+from datetime import datetime
+from typing import TYPE_CHECKING
+
+import trio
+
+from .._errors import Suspended, VersionConflict, WowError
+from .._limits import MAX_CHANGE_BYTES
+from .._model import answers, chores
+from .._model.context import Context
+from .._model.ledger import Standing
+from .._model.step import Step, invalid, take, take_async
+from .._stores.protocol import Change, Receipt
+from .letter import Letter
+
+if TYPE_CHECKING:
+    from .lane import Lane
+
+
+def decide(lane: "Lane", letter: Letter, before: Standing, now: datetime) -> None:
+    """Fill in the letter, ready to be staged, and move the lane's decided standing on."""
+    program = lane.deployment.program
+    ctx = _admit(lane, letter, before, now)
+    if ctx is None:
+        return
+    try:
+        if letter.chore is None:
+            _accept(
+                lane, letter, before, take(program, before, letter.message, ctx, letter.creating)
+            )
+        else:
+            _do_chore(lane, letter, before, letter.chore(before, ctx))
+    except WowError as error:
+        _refuse(lane, letter, before, ctx, error)
+
+
+async def decide_async(
+    lane: "Lane", letter: Letter, before: Standing, now: datetime, scope: trio.CancelScope
+) -> None:
+    """`decide`, for a program that awaits. It changes nothing if `scope` has been cancelled."""
+    ctx = _admit(lane, letter, before, now)
+    if ctx is None:
+        return
+    try:
+        step = await take_async(lane.deployment.program, before, letter.message, ctx)
+        if not scope.cancel_called:
+            _accept(lane, letter, before, step)
+    except WowError as error:
+        if not scope.cancel_called:
+            _refuse(lane, letter, before, ctx, error)
+
+
+def _admit(lane: "Lane", letter: Letter, before: Standing, now: datetime) -> Context | None:
+    """The context for the step, or None if the letter has been answered without one."""
+    letter.before = before
+    if letter.request is not None:
+        assert lane.memory is not None
+        receipt = lane.memory.recent.get(letter.request) or letter.stored_receipt
+        if receipt is not None and receipt.expires <= lane.kernel.clock.seconds():
+            lane.memory.recent.pop(letter.request, None)
+        elif receipt is not None:
+            program = lane.deployment.program
+            answer = answers.answer_again(program, lane.id, letter.digest, receipt.body)
+            if isinstance(answer, WowError):
+                letter.error = answer
+            else:
+                letter.first_answer = answer
+            return None
+    if before.ledger.defect is not None and letter.chore is None:
+        problem = f"{lane} is suspended, after a defect. Inspect it, then resume or discard."
+        _decline(lane, letter, Suspended(problem))
+        return None
+    if letter.expected_version is not None and letter.expected_version != before.version:
+        problem = (
+            f"{lane} is at version {before.version}, not {letter.expected_version}. Nothing was "
+            "stored. Read it again, and decide afresh."
+        )
+        _decline(lane, letter, VersionConflict(problem))
+        return None
+    return Context(
+        lane.id, now, letter.request_id, letter.sender, letter.correlation_id, letter.causation_id
+    )
+
+
+def _accept(lane: "Lane", letter: Letter, before: Standing, step: Step) -> None:
+    change = _change_for(lane, before, step)
+    if letter.request is not None:
+        body = answers.record_acceptance(letter.digest, step.after.version, len(step.events))
+        _add_receipt(lane, change, letter.request, body, letter.keep_receipt)
+    _commit_to(lane, letter, step, change)
+
+
+def _do_chore(lane: "Lane", letter: Letter, before: Standing, step: Step) -> None:
+    change = _change_for(lane, before, step)
+    if step.receipt is not None:
+        _add_receipt(lane, change, *step.receipt, keep=math.inf)
+    if letter.release is not None and all(held.value for held in step.after.ledger.held):
+        # A copy of the message may still be on its way, so the receipt stays as any other would.
+        expires = lane.kernel.clock.seconds() + lane.kernel.options.keep_receipts
+        change.releases = [(letter.release, expires)]
+    _commit_to(lane, letter, step, change)
+
+
+def _refuse(lane: "Lane", letter: Letter, before: Standing, ctx: Context, error: WowError) -> None:
+    program = lane.deployment.program
+    if isinstance(error, answers.REFUSALS):
+        try:
+            body, letter.error = answers.record_refusal(program, lane.id, letter.digest, error)
+            _check_size(lane, [body])
+        except WowError as unstorable:
+            error = unstorable
+        else:
+            if letter.request is not None:
+                letter.change = Change(lane.deployment.number, lane.id, lane.partition)
+                _add_receipt(lane, letter.change, letter.request, body, letter.keep_receipt)
+            return
+    if letter.from_work:
+        step = chores.hold_message(program, before, letter.message, ctx, letter.creating, error)
+        change = _change_for(lane, before, step, check=False)
+        change.request = letter.request
+        _commit_to(lane, letter, step, change)
+        letter.error = Suspended(f"{lane} was suspended by this message.")
+    else:
+        _decline(lane, letter, error)
+
+
+def _decline(lane: "Lane", letter: Letter, error: WowError) -> None:
+    """Answer with an error that leaves no receipt, unless an earlier try turns out to have one."""
+    letter.error = error
+    if letter.request is not None:
+        letter.change = Change(
+            lane.deployment.number, lane.id, lane.partition, request=letter.request
+        )
+
+
+def _change_for(lane: "Lane", before: Standing, step: Step, *, check: bool = True) -> Change:
+    deployment, after = lane.deployment, step.after
+    change = Change(deployment.number, lane.id, lane.partition, after.version, step.records)
+    values = step.records
+    if after.ledger is not before.ledger or step.state_json is not None:
+        change.rows = deployment.spaces.rows_for(deployment.program, lane.id, before, step)
+        values = [*values, *(value for _, _, value in change.rows if value)]
+    if sum(map(len, values)) > deployment.kernel.plain_change_bytes and check:
+        _check_size(lane, values)
+    return change
+
+
+def _check_size(lane: "Lane", values: Sequence[bytes]) -> None:
+    size = sum(map(len, values))
+    if size > MAX_CHANGE_BYTES:
+        problem = f"a change can be up to {MAX_CHANGE_BYTES:,} bytes, and this is {size:,}"
+        raise invalid(lane.deployment.program, lane.id, problem)
+    large = lane.kernel.options.large_value_chars
+    if any(len(value) > large and len(value.decode()) > large for value in values):
+        lane.warn_once(
+            "%s stores a value of over %s characters (large_value_chars), which is slow to write "
+            "and to load. Keep large data elsewhere, and refer to it.",
+            f"{large:,}",
+        )
+
+
+def _add_receipt(lane: "Lane", change: Change, request: bytes, body: bytes, keep: float) -> None:
+    assert lane.memory is not None
+    change.request = request
+    change.receipt = lane.memory.recent[request] = Receipt(body, lane.kernel.clock.seconds() + keep)
+
+
+def _commit_to(lane: "Lane", letter: Letter, step: Step, change: Change) -> None:
+    lane.decided = step.after
+    letter.step = step
+    if change.events or change.request or change.rows or change.releases:
+        letter.change = change

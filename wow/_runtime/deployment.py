@@ -1,0 +1,214 @@
+"""A program as one runtime runs it: the door to its lanes, and to what they have committed."""
+
+import contextvars
+import logging
+import reprlib
+from collections.abc import Awaitable, Callable
+from typing import Any, Final
+from zlib import crc32
+
+import trio
+
+from .._errors import Busy, InvalidValueError, WowError
+from .._limits import check_count, check_seconds, encode_name
+from .._model.answers import request_key
+from .._model.context import Context
+from .._model.ledger import Ledger, Standing
+from .._model.program import Aggregate, AnyProgram
+from .._model.step import Step, invalid
+from . import loading
+from .kernel import Kernel
+from .lane import INSIDE_A_LANE, Lane
+from .layout import Spaces, due_key
+from .letter import Chore, Letter
+from .runner import RunnerTable
+
+logger = logging.getLogger("wow")
+
+_RETRY_SECONDS: Final = 30
+
+
+class Deployment:
+    def __init__(
+        self, kernel: Kernel, program: AnyProgram, number: int, runners: RunnerTable
+    ) -> None:
+        self.kernel = kernel
+        self.program = program
+        self.number = number
+        self.runners = runners
+        self.spaces = Spaces(number)
+        self.lanes: dict[str, Lane] = {}
+        # A token for each read from the store under way. An activation voids it, since what the
+        # read brings back may then be too old to cache.
+        self.cold_reads: dict[str, object] = {}
+        self._context = contextvars.copy_context()
+        self._retrying = False
+
+    @property
+    def aggregate(self) -> Aggregate[Any, Any, Any]:
+        assert isinstance(self.program, Aggregate)
+        return self.program
+
+    def start(self) -> None:
+        """Take up the timers and operations that are stored."""
+        self.kernel.waker.arm(self)
+        self.kernel.operations.scan(self, after_restart=True)
+        self.kernel.operations.unpark()
+
+    def spawn(self, run: Callable[[], Awaitable[None]], *, name: str) -> None:
+        """In the context of the deploy, so that no caller's variables leak into another's step."""
+        self._context.run(lambda: self.kernel.nursery.start_soon(run, name=name))
+
+    def partition_of(self, id: str) -> int:
+        return crc32(id.encode()) % self.kernel.options.partitions
+
+    def post_message(
+        self,
+        id: str,
+        message: object,
+        creating: bool,
+        request_id: str | None,
+        sender: str | None,
+        correlation_id: str | None,
+        keep_receipt: float | None,
+        expected_version: int | None,
+    ) -> Letter:
+        """Check a caller's message, and take it or refuse it."""
+        kernel, request = self.kernel, None
+        if kernel.draining or kernel.committer.failure is not None:
+            raise kernel.why_closed(self.program.at(id))
+        if INSIDE_A_LANE.get():
+            raise self.would_deadlock(id)
+        try:
+            sender_key = b"" if sender is None else encode_name("the sender", sender)
+            if request_id is not None:
+                request = request_key(encode_name("the request id", request_id), sender_key)
+            if correlation_id is not None:
+                encode_name("the correlation id", correlation_id)
+            digest = self.program.codec_for(creating=creating).digest(message) ^ creating
+        except InvalidValueError as error:
+            self.check_id(id)
+            raise invalid(self.program, id, error) from None
+        if keep_receipt is None:
+            keep_receipt = kernel.options.keep_receipts
+        else:
+            check_seconds("keep_receipt", keep_receipt, zero=False)
+        if expected_version is not None:
+            check_count("expected_version", expected_version, least=0)
+        lane = self.lane_with_room(id)
+        letter = Letter(
+            lane,
+            message,
+            creating,
+            digest,
+            request,
+            request_id,
+            sender,
+            correlation_id or request_id,
+            keep_receipt,
+            expected_version,
+        )
+        lane.post(letter)
+        return letter
+
+    def lane_with_room(self, id: str) -> Lane:
+        kernel, options = self.kernel, self.kernel.options
+        lane = self.lanes.get(id) if type(id) is str else None
+        if lane is None:
+            id = self.check_id(id)
+            lane = self.lanes.get(id)
+        if lane is not None and lane.unanswered >= options.lane_capacity:
+            raise self._busy(id, f"its lane holds {lane.unanswered:,} messages (lane_capacity)")
+        if kernel.in_flight >= options.max_in_flight:
+            raise self._busy(id, f"the runtime holds {kernel.in_flight:,} messages (max_in_flight)")
+        return lane or kernel.activations.activate(self, id)
+
+    def nudge(self, id: str, chore: Chore | None = None, *, starts_work: bool = False) -> Letter:
+        """Have an id's lane catch up with what is due, and then do a chore if there is one."""
+        lane = self.lanes.get(id) or self.kernel.activations.activate(self, id)
+        return Letter(lane, chore=chore or _do_nothing, starts_work=starts_work).post()
+
+    def check_id(self, id: str) -> str:
+        """The id as a plain string, if it is within the limits."""
+        try:
+            return encode_name("the id", id).decode()
+        except InvalidValueError as error:
+            problem = f"{self.program.name} {reprlib.repr(id)}: {error}. Nothing was stored."
+            raise InvalidValueError(problem) from None
+
+    def would_deadlock(self, id: str) -> RuntimeError:
+        return RuntimeError(
+            f"{self.program.at(id)}: a decide cannot send, because two that waited for each other "
+            "would deadlock. Return a wow.Send from the program's work instead."
+        )
+
+    async def standing(self, id: str) -> Standing:
+        """Where the id stands as committed. It never waits for the lane, or activates the id."""
+        kernel, id = self.kernel, self.check_id(id)
+        await trio.lowlevel.checkpoint()
+        if kernel.closed:
+            raise kernel.why_closed(self.program.at(id))
+        lane = self.lanes.get(id)
+        memory = lane.memory if lane else kernel.activations.cache.peek((self.number, id))
+        if memory is not None:
+            return memory.standing
+        token = object()
+        if lane is None:
+            self.cold_reads[id] = token
+        try:
+            memory, _ = await loading.load(self, id)
+        finally:
+            is_current = self.cold_reads.get(id) is token
+            if is_current:
+                del self.cold_reads[id]
+        if is_current:
+            kernel.activations.remember(self, id, memory)
+            if memory.standing.version >= memory.snapshot_due and kernel.is_open:
+                kernel.snapshotter.want(self, id, memory)
+        return memory.standing
+
+    def follow_work(self, lane: Lane, before: Ledger, *, force: bool) -> None:
+        """Act on a ledger that has just been committed."""
+        assert lane.memory is not None
+        kernel, ledger = self.kernel, lane.memory.standing.ledger
+        if ledger.due is not None:
+            kernel.waker.arm(self, due_key(ledger.due, lane.id))
+        if ledger.under_way or lane.operations:
+            kernel.operations.follow(lane, force=force)
+        if ledger.defect is not before.defect:
+            if ledger.defect is None:
+                kernel.operations.unpark()
+            else:
+                logger.error(
+                    "%s is suspended after a defect. Inspect it, then resume or discard.", lane
+                )
+
+    def retry_later(self, subject: object, error: WowError) -> None:
+        """Report that stored timers or operations could not be taken up, and look again soon."""
+        if not self.kernel.is_open:
+            return
+        logger.error(
+            "%s could not go on (%s), and will be tried again.", subject, type(error).__name__
+        )
+
+        async def retry() -> None:
+            await trio.sleep(_RETRY_SECONDS)
+            self._retrying = False
+            self.start()
+
+        if not self._retrying:
+            self._retrying = True
+            self.spawn(retry, name="wow retry")
+
+    def _busy(self, id: str, why: str) -> Busy:
+        kernel = self.kernel
+        kernel.refused += 1
+        if (lane := self.lanes.get(id)) is not None:
+            lane.warn_once("%s is refusing messages as Busy.")
+        elif kernel.refused.bit_count() == 1:  # With no activation to remember it, log ever less.
+            logger.warning("%s is refusing messages as Busy: %s.", self.program.at(id), why)
+        return Busy(f"{self.program.at(id)}: {why}. Nothing was stored. Try again shortly.")
+
+
+def _do_nothing(before: Standing, ctx: Context) -> Step:
+    return Step(before)

@@ -1,0 +1,85 @@
+"""The handle of a deployed entity."""
+
+import math
+from typing import Generic, TypeVar
+
+import trio
+from trio.lowlevel import checkpoint_if_cancelled
+
+from .._limits import check_seconds
+from .handle import Handle
+
+S = TypeVar("S")
+F = TypeVar("F")
+C = TypeVar("C")
+
+
+class Entities(Handle[S, C], Generic[S, F, C]):
+    """All the entities of one program. `Runtime.deploy` gives it, and any task may use it."""
+
+    async def create(
+        self,
+        id: str,
+        flags: F,
+        *,
+        request_id: str | None = None,
+        sender: str | None = None,
+        within: float = math.inf,
+        keep_receipt: float | None = None,
+        correlation_id: str | None = None,
+    ) -> None:
+        """Give ``flags`` to ``init``, and return once the new entity is durable.
+
+        Options, errors and cancellation are those of `Aggregates.send`. A retry of the request
+        that created the entity succeeds again, and any other raises `AlreadyExists`.
+        """
+        await self._send(id, flags, True, request_id, sender, within, keep_receipt, correlation_id)
+
+    async def send(
+        self,
+        id: str,
+        message: C,
+        *,
+        request_id: str | None = None,
+        sender: str | None = None,
+        within: float = math.inf,
+        keep_receipt: float | None = None,
+        correlation_id: str | None = None,
+    ) -> None:
+        """Give a message to ``update``, and return once the new state is durable.
+
+        Options, errors and cancellation are those of `Aggregates.send`. It raises `NotFound` if
+        the entity has not been created.
+        """
+        await self._send(
+            id, message, False, request_id, sender, within, keep_receipt, correlation_id
+        )
+
+    async def read(self, id: str) -> S:
+        """The committed state. It does not wait for messages that are in flight.
+
+        Raises:
+            NotFound: The entity has not been created.
+        """
+        state: S = (await self._existing(id)).state
+        return state
+
+    @trio.lowlevel.enable_ki_protection
+    async def _send(
+        self,
+        id: str,
+        message: object,
+        creating: bool,
+        request_id: str | None,
+        sender: str | None,
+        within: float,
+        keep_receipt: float | None,
+        correlation_id: str | None,
+    ) -> None:
+        await checkpoint_if_cancelled()
+        if within != math.inf:
+            check_seconds("within", within)
+        letter = self._deployment.post_message(
+            id, message, creating, request_id, sender, correlation_id, keep_receipt, None
+        )
+        await (letter.wait() if within == math.inf else self._wait_within(letter, within))

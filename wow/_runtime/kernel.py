@@ -1,0 +1,110 @@
+"""The parts of one runtime, and its life from start to drain."""
+
+import random
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING
+
+import trio
+
+from .._errors import ClosedError, Withdrawn, WowError
+from .._limits import MAX_CHANGE_BYTES
+from .._stores.protocol import Receipt, RequestKey
+from .activations import Activations
+from .bell import Bell
+from .clock import Clock
+from .committer import Committer, copy_of
+from .loading import fetch_all
+from .operations import Operations
+from .options import Options
+from .snapshots import Snapshotter
+from .storage import Storage
+from .waker import Waker
+
+if TYPE_CHECKING:
+    from .deployment import Deployment
+
+
+class Kernel:
+    def __init__(
+        self, storage: Storage, options: Options, clock: Clock, entropy: random.Random
+    ) -> None:
+        self.storage = storage
+        self.options = options
+        self.clock = clock
+        self._entropy = entropy
+        self.fetch_all = partial(fetch_all, storage.store)
+        self.plain_change_bytes = min(options.large_value_chars, MAX_CHANGE_BYTES)
+        self.deployments: dict[str, Deployment] = {}
+        self.in_flight = 0
+        self.refused = 0
+        self.draining = False
+        self.closed = False
+        self.progress = Bell()  # rung, during a drain, whenever something has finished
+
+        self.committer = Committer(storage, clock)
+        self.activations = Activations(self)
+        self.snapshotter = Snapshotter(self.committer, options.snapshot_every)
+        self.waker = Waker(self)
+        self.operations = Operations(self)
+        self.nursery: trio.Nursery  # for all that a drain waits for
+        self.services: trio.Nursery  # for all that a drain stops at once
+
+    @property
+    def is_open(self) -> bool:
+        return not self.draining and self.committer.failure is None
+
+    def why_closed(self, subject: str) -> WowError:
+        closed = ClosedError(
+            "the runtime has been closed, and nothing was stored. Use its handles inside its "
+            "`async with`."
+        )
+        failure = self.committer.failure
+        return copy_of(closed if self.draining or failure is None else failure, subject)
+
+    def new_life(self) -> str:
+        return f"{self._entropy.getrandbits(96):024x}"
+
+    def deployment_named(self, name: str) -> "Deployment | None":
+        return self.deployments.get(name)
+
+    async def find_receipts(self, keys: Sequence[RequestKey]) -> list[Receipt | None]:
+        return await self.storage.loader.batched(self._find_receipts, (keys, self.clock.seconds()))
+
+    async def start(self, nursery: trio.Nursery) -> None:
+        self.nursery = nursery
+        nursery.start_soon(self.committer.run, name="wow committer")
+        await nursery.start(self._run_services, name="wow services")
+
+    async def drain(self) -> None:
+        """Refuse new messages, and finish those taken and any `RunOnce`, for a limited time."""
+        self.draining = True
+        self.services.cancel_scope.cancel()
+        for deployment in self.deployments.values():
+            for lane in deployment.lanes.values():
+                self.operations.stop_all_but_run_once(lane)
+        with trio.move_on_after(self.options.drain):
+            while self.in_flight or self.operations.tasks:
+                await self.progress.wait()
+            await trio.lowlevel.checkpoint_if_cancelled()
+            await self.snapshotter.take_wanted()
+            await self.committer.flush()
+        too_late = Withdrawn("the runtime's drain ended first. Nothing was stored. Send it again.")
+        for deployment in self.deployments.values():
+            for lane in list(deployment.lanes.values()):
+                lane.withdraw_all(too_late)
+
+    async def _run_services(self, task_status: trio.TaskStatus[None]) -> None:
+        async with trio.open_nursery() as self.services:
+            self.services.start_soon(self.waker.run, name="wow waker")
+            self.services.start_soon(self.operations.run_scanner, name="wow scanner")
+            self.services.start_soon(self.activations.run_passivator, name="wow passivator")
+            self.services.start_soon(self.snapshotter.run, name="wow snapshotter")
+            task_status.started()
+
+    def _find_receipts(
+        self, lookups: list[tuple[Sequence[RequestKey], float]]
+    ) -> list[list[Receipt | None]]:
+        keys = [key for keys, _ in lookups for key in keys]
+        receipts = iter(self.storage.store.receipts(keys, now=lookups[0][1]))
+        return [[next(receipts) for _ in keys] for keys, _ in lookups]

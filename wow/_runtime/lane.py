@@ -1,0 +1,266 @@
+"""A lane takes one id's letters in order, steps on each, and stages the change.
+
+A letter that finds its lane loaded and free is stepped on the spot, in the sender's task. The lane
+has a task of its own only while there is something to wait for: a load, an async `decide`, or the
+letters behind those. So a command usually costs one task switch, and an idle id costs no task.
+
+A lane decides ahead of the committer: `decided` is the standing after every staged letter, and
+`memory.standing` is the standing after every answered one. It also decides ahead of the receipts.
+It remembers only recent requests, and the store checks the rest as it commits. An old retry comes
+back from there as a conflict, and the lane rewinds to just before it.
+"""
+
+import logging
+import math
+from collections import OrderedDict
+from collections.abc import Sequence
+from contextvars import ContextVar
+from datetime import datetime
+from functools import partial
+from itertools import islice
+from typing import TYPE_CHECKING, Final
+
+import trio
+
+from .._errors import ClosedError, WowError
+from .._model import chores
+from .._model.ledger import Standing
+from .._stores.protocol import Receipt
+from . import deciding, loading
+from .cache import Memory
+from .committer import copy_of
+from .letter import Letter
+
+if TYPE_CHECKING:
+    from .deployment import Deployment
+
+logger = logging.getLogger("wow")
+
+INSIDE_A_LANE: Final = ContextVar("wow_inside_a_lane", default=False)
+_RECENT_REQUESTS: Final = 12  # and up to as many again, between trimmings
+
+
+class Lane:
+    """One id's activation."""
+
+    __slots__ = (
+        "_deciding",
+        "_has_task",
+        "_queue",
+        "decided",
+        "deployment",
+        "id",
+        "kernel",
+        "memory",
+        "operations",
+        "parked",
+        "partition",
+        "unanswered",
+        "warnings",
+    )
+
+    def __init__(self, deployment: "Deployment", id: str, memory: Memory | None) -> None:
+        self.deployment = deployment
+        self.kernel = deployment.kernel
+        self.id = id
+        self.partition = deployment.partition_of(id)
+        self.memory = memory
+        self.decided = None if memory is None else memory.standing
+        self.unanswered = 0
+        self.operations: dict[int, trio.CancelScope] = {}  # running, by incarnation
+        self.parked: dict[int, int] = {}  # the epoch in which each incarnation had to wait
+        self.warnings: tuple[str, ...] = ()
+        self._queue: OrderedDict[Letter, None] = OrderedDict()
+        self._deciding: tuple[Letter, trio.CancelScope] | None = None
+        self._has_task = False
+
+    def __str__(self) -> str:
+        return self.deployment.program.at(self.id)
+
+    def post(self, letter: Letter) -> None:
+        kernel, decided = self.kernel, self.decided
+        if not self.unanswered:
+            kernel.activations.idle.pop(self, None)
+        self.unanswered += 1
+        kernel.in_flight += 1
+        if decided is not None and not self._has_task and not self._awaits(letter):
+            now, due = kernel.clock.now(), decided.ledger.due
+            if due is None or due > now:
+                self._step(letter, decided, now)
+                return
+        self._queue[letter] = None
+        self._start_task()
+
+    def withdraw(self, letter: Letter) -> bool:
+        """Take a letter back, unless it has been staged."""
+        if self._deciding is not None and self._deciding[0] is letter:
+            self._deciding[1].cancel()
+            self._deciding = None
+        elif letter in self._queue:
+            del self._queue[letter]
+        else:
+            return False
+        self._count_off(trio.current_time())
+        return True
+
+    def withdraw_all(self, error: WowError) -> None:
+        in_hand = [self._deciding[0]] if self._deciding else []
+        for letter in [*in_hand, *self._queue]:
+            self.withdraw(letter)
+            letter.fail(copy_of(error, str(self)))
+
+    def warn_once(self, problem: str, *args: object, level: int = logging.WARNING) -> None:
+        if problem not in self.warnings:
+            self.warnings += (problem,)
+            logger.log(level, problem, self, *args)
+
+    # The committer calls one of these three for each staged letter.
+
+    def settle(self, letter: Letter, now: float) -> None:
+        memory, step = self.memory, letter.step
+        assert memory is not None
+        if step is not None:
+            ledger = memory.standing.ledger
+            memory.standing = after = step.after
+            if after.ledger is not ledger or letter.chore is not None:
+                self.deployment.follow_work(self, ledger, force=letter.starts_work)
+            if step.events and after.version >= memory.snapshot_due:
+                self.kernel.snapshotter.want(self.deployment, self.id, memory)
+        if len(memory.recent) > 2 * (_RECENT_REQUESTS + self.unanswered):
+            stale = len(memory.recent) - _RECENT_REQUESTS - self.unanswered
+            memory.recent = dict(islice(memory.recent.items(), stale, None))
+        letter.finish()
+        self._count_off(now)
+
+    def rewind(self, letters: list[Letter]) -> None:
+        """Undo the last letters staged, and put them back at the head of the queue."""
+        assert self.memory is not None
+        self.decided = letters[0].before
+        if self._deciding is not None:
+            (interrupted, scope), self._deciding = self._deciding, None
+            scope.cancel()
+            letters.append(interrupted)
+        for letter in reversed(letters):
+            change = letter.change
+            if change is not None and change.request is not None and change.receipt is not None:
+                self.memory.recent.pop(change.request, None)
+            letter.step = letter.first_answer = letter.error = letter.change = None
+            self._queue[letter] = None
+            self._queue.move_to_end(letter, last=False)
+        self._start_task()
+
+    def drop(self, letter: Letter, error: WowError) -> None:
+        letter.fail(copy_of(error, str(self)))
+        self._count_off(trio.current_time())
+
+    def _count_off(self, now: float) -> None:
+        kernel = self.kernel
+        self.unanswered -= 1
+        kernel.in_flight -= 1
+        if not self.unanswered:
+            self.rest_if_idle(now)
+        if kernel.draining:
+            kernel.progress.ring()
+
+    def rest_if_idle(self, now: float) -> None:
+        if not (self.unanswered or self._has_task or self.operations):
+            self.kernel.activations.rest(self, now)
+
+    def _awaits(self, letter: Letter) -> bool:
+        return self.deployment.program.awaits and letter.chore is None
+
+    def _step(self, letter: Letter, before: Standing, now: datetime) -> None:
+        try:
+            deciding.decide(self, letter, before, now)
+        except BaseException:  # such as SystemExit, which belongs to whoever is running the step
+            self.drop(letter, ClosedError("the step was interrupted. Nothing was stored."))
+            raise
+        self.kernel.committer.stage(letter)
+
+    def _start_task(self) -> None:
+        if not self._has_task:
+            self._has_task = True
+            self.deployment.spawn(self._run, name=f"wow lane {self}")
+
+    @trio.lowlevel.enable_ki_protection
+    async def _run(self) -> None:
+        INSIDE_A_LANE.set(True)
+        try:
+            while self._queue:
+                await self._take_turn()
+                if self._queue:
+                    await trio.lowlevel.checkpoint()
+        except WowError as error:
+            # Only a read can have failed. The next letter tries again.
+            if any(letter.chore for letter in self._queue):
+                self.deployment.retry_later(self, error)
+            self.withdraw_all(error)
+        finally:
+            if self._queue or self._deciding:
+                self.withdraw_all(ClosedError("the runtime stopped. Nothing was stored."))
+            self._has_task = False
+            self.rest_if_idle(trio.current_time())
+
+    async def _take_turn(self) -> None:
+        kernel = self.kernel
+        if self.decided is None:
+            await self._load()
+        for _ in range(kernel.options.max_batch):
+            if not self._queue:
+                return
+            letter, before, now = next(iter(self._queue)), self.decided, kernel.clock.now()
+            assert before is not None
+            if self._must_catch_up(letter, before, now):
+                self.unanswered += 1
+                kernel.in_flight += 1
+                chore = partial(chores.handle_due, self.deployment.program)
+                self._step(Letter(self, chore=chore), before, now)
+            elif not self._awaits(letter):
+                del self._queue[letter]
+                self._step(letter, before, now)
+            elif letter.request is not None and not letter.looked_up:
+                await self._look_up_receipts()
+            else:
+                await self._step_async(letter, before, now)
+
+    def _must_catch_up(self, letter: Letter, before: Standing, now: datetime) -> bool:
+        due = before.ledger.due
+        if due is None or due > now or self.kernel.committer.failure is not None:
+            return False
+        # A drain stops timers, except that a message it has taken must still come after them.
+        return letter.chore is None or not self.kernel.draining
+
+    async def _step_async(self, letter: Letter, before: Standing, now: datetime) -> None:
+        if letter.patience is not None:
+            letter.patience.deadline = math.inf
+        del self._queue[letter]
+        with trio.CancelScope() as scope:
+            self._deciding = letter, scope
+            await deciding.decide_async(self, letter, before, now, scope)
+        if self._deciding is not None:
+            self._deciding = None
+            self.kernel.committer.stage(letter)
+
+    async def _load(self) -> None:
+        letters, requests = self._unchecked_requests()
+        memory, receipts = await loading.load(self.deployment, self.id, requests)
+        self.memory, self.decided = memory, memory.standing
+        self._note_receipts(letters, receipts)
+        if memory.standing.ledger.under_way:
+            self.kernel.operations.follow(self)
+        if memory.standing.version >= memory.snapshot_due:
+            self.kernel.snapshotter.want(self.deployment, self.id, memory)
+
+    async def _look_up_receipts(self) -> None:
+        """An async `decide` may be costly or call outside, so it is not run on a guess."""
+        letters, requests = self._unchecked_requests()
+        keys = [(self.deployment.number, self.id, request) for request in requests]
+        self._note_receipts(letters, await self.kernel.find_receipts(keys))
+
+    def _unchecked_requests(self) -> tuple[list[Letter], list[bytes]]:
+        letters = [it for it in islice(self._queue, 256) if it.request and not it.looked_up]
+        return letters, [it.request for it in letters if it.request]
+
+    def _note_receipts(self, letters: list[Letter], receipts: Sequence[Receipt | None]) -> None:
+        for letter, receipt in zip(letters, receipts, strict=True):
+            letter.looked_up, letter.stored_receipt = True, receipt

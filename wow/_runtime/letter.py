@@ -1,0 +1,108 @@
+"""A letter carries one message, or one chore, through a lane and a commit and back.
+
+    queued ──> deciding ──> staged ──> answered
+       └──────────┴──> withdrawn
+
+Until it is staged it can be withdrawn, and then it has had no effect. After that its sender waits
+for the commit, whatever happens.
+"""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import msgspec
+import trio
+from trio.lowlevel import Abort, RaiseCancelT, Task
+
+from .._errors import ClosedError
+from .._model.answers import FirstAnswer
+from .._model.context import Context
+from .._model.ledger import Standing
+from .._model.step import Step
+from .._stores.protocol import Change, Receipt, RequestKey
+
+if TYPE_CHECKING:
+    from .lane import Lane
+
+Chore: TypeAlias = Callable[[Standing, Context], Step]
+
+
+class Letter(msgspec.Struct, eq=False):
+    lane: "Lane | None"  # None for a write that belongs to no id
+    message: Any = None
+    creating: bool = False
+    digest: int = 0
+    request: bytes | None = None
+    request_id: str | None = None
+    sender: str | None = None
+    correlation_id: str | None = None
+    keep_receipt: float = 0
+    expected_version: int | None = None
+    causation_id: str | None = None
+    from_work: bool = False  # nobody waits to be told of a defect, so it suspends the receiver
+
+    chore: Chore | None = None  # in place of a message
+    release: RequestKey | None = None  # the receipt that this chore is the last to need
+    starts_work: bool = False  # even if the runtime has its fill of operations
+
+    looked_up: bool = False
+    stored_receipt: Receipt | None = None
+    patience: trio.CancelScope | None = None  # times out the wait in the queue
+
+    before: Standing | None = None
+    step: Step | None = None
+    first_answer: FirstAnswer | None = None
+    error: BaseException | None = None
+    change: Change | None = None
+
+    done: bool = False
+    waiter: Task | None = None
+
+    @property
+    def changed_ledger(self) -> bool:
+        assert self.step is not None and self.before is not None
+        return self.step.after.ledger is not self.before.ledger
+
+    def post(self) -> "Letter":
+        assert self.lane is not None
+        self.lane.post(self)
+        return self
+
+    def finish(self) -> None:
+        self.done = True
+        if self.waiter is not None:
+            trio.lowlevel.reschedule(self.waiter)
+
+    def fail(self, error: BaseException) -> None:
+        self.error = error
+        self.finish()
+
+    async def wait(self) -> None:
+        """Wait for the answer, and raise it if it is an error. Cancelling withdraws the letter."""
+        if self.done:
+            await trio.lowlevel.cancel_shielded_checkpoint()
+        else:
+            self.waiter = trio.lowlevel.current_task()
+            await trio.lowlevel.wait_task_rescheduled(self._withdraw)
+        if self.error is not None:
+            if isinstance(self.error, ClosedError):
+                await trio.lowlevel.checkpoint_if_cancelled()
+            try:
+                raise self.error
+            finally:
+                self.error = None  # Its traceback holds this frame, which holds the letter.
+
+    async def watch(self) -> None:
+        """Wait until the letter is answered. Cancelling leaves it on its way."""
+        if not self.done:
+            self.waiter = trio.lowlevel.current_task()
+            await trio.lowlevel.wait_task_rescheduled(self._look_away)
+
+    def _withdraw(self, raise_cancel: RaiseCancelT) -> Abort:
+        if self.lane is not None and self.lane.withdraw(self):
+            return self._look_away(raise_cancel)
+        return Abort.FAILED
+
+    def _look_away(self, _: RaiseCancelT) -> Abort:
+        self.waiter = None
+        return Abort.SUCCEEDED

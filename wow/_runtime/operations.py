@@ -1,0 +1,135 @@
+"""Starting and stopping the tasks that perform an id's operations and sends.
+
+The ledger is the only record of what has to be done, and `follow` makes the tasks match it. Work
+that cannot start yet has no task and holds nothing in memory: it is found again in the store's
+list of ids with work under way, by the same scan that finds it after a restart.
+"""
+
+import logging
+from functools import partial
+from typing import TYPE_CHECKING
+
+import trio
+
+from .._errors import StoreError, WowError
+from .._model import chores
+from .._model.ledger import Entry
+from .bell import Bell
+from .lane import Lane
+from .performing import deliver, run_operation
+from .waker import pace
+
+if TYPE_CHECKING:
+    from .deployment import Deployment
+    from .kernel import Kernel
+
+logger = logging.getLogger("wow")
+
+
+class Operations:
+    def __init__(self, kernel: "Kernel") -> None:
+        self._kernel = kernel
+        self.slots = trio.CapacityLimiter(kernel.options.max_operations)
+        # As many again may wait for a slot, so that one never stands free for want of a load.
+        self._max_tasks = 2 * kernel.options.max_operations
+        self.tasks = 0
+        self._room = Bell()
+        self._to_scan: dict[Deployment, bool] = {}  # and whether to cut backoffs short
+        self._scan_wanted = Bell()
+        # Counts the events that may let parked work go on: a deploy, or the end of a suspension.
+        self._epoch = 0
+        self._with_parked: dict[Deployment, None] = {}
+
+    def follow(self, lane: Lane, *, force: bool = False) -> None:
+        """Start what the lane's committed ledger holds, and cancel what it has dropped."""
+        assert lane.memory is not None
+        kernel, ledger = self._kernel, lane.memory.standing.ledger
+        if lane.operations or lane.parked:
+            held = {entry.incarnation for entry in ledger.work.values()}
+            for incarnation in lane.operations.keys() - held:
+                lane.operations[incarnation].cancel()
+            for incarnation in lane.parked.keys() - held:
+                del lane.parked[incarnation]
+        if not ledger.under_way or ledger.held or kernel.committer.failure is not None:
+            return
+        for key, entry in ledger.work.items():
+            if not self._can_start(lane, entry):
+                continue
+            if self.tasks >= self._max_tasks and not force:
+                self.scan(lane.deployment)
+                return
+            self.tasks += 1
+            scope = lane.operations[entry.incarnation] = trio.CancelScope()
+            perform = partial(self._perform, lane, key, entry, scope, self._epoch)
+            lane.deployment.spawn(perform, name=f"wow work {key!r} of {lane}")
+
+    def scan(self, deployment: "Deployment", *, after_restart: bool = False) -> None:
+        self._to_scan[deployment] = after_restart or self._to_scan.get(deployment, False)
+        self._scan_wanted.ring()
+
+    def unpark(self) -> None:
+        self._epoch += 1
+        deployments, self._with_parked = self._with_parked, {}
+        for deployment in deployments:
+            self.scan(deployment)
+
+    def stop_all_but_run_once(self, lane: Lane) -> None:
+        for entry in lane.memory.standing.ledger.work.values() if lane.memory else ():
+            if entry.kind != "run_once" and entry.incarnation in lane.operations:
+                lane.operations[entry.incarnation].cancel()
+
+    async def run_scanner(self) -> None:
+        while self._kernel.is_open:
+            if not self._to_scan:
+                await self._scan_wanted.wait()
+                continue
+            deployment = next(iter(self._to_scan))
+            try:
+                await self._scan(deployment, after_restart=self._to_scan.pop(deployment))
+            except StoreError as error:
+                deployment.retry_later(f"{deployment.program.name}'s operations", error)
+
+    async def _scan(self, deployment: "Deployment", *, after_restart: bool) -> None:
+        size = min(256, self._max_tasks)
+        chore = (lambda before, ctx: chores.end_backoffs(before)) if after_restart else None
+        async for page in self._kernel.storage.pages(deployment.spaces.under_way, size=size):
+            while self.tasks >= self._max_tasks:
+                await self._room.wait()
+            await pace([deployment.nudge(id.decode(), chore, starts_work=True) for id, _ in page])
+
+    def _can_start(self, lane: Lane, entry: Entry) -> bool:
+        return (
+            entry.kind != "timer"
+            and entry.status in ("pending", "claimed")
+            and entry.retry_at is None
+            and entry.incarnation not in lane.operations
+            and lane.parked.get(entry.incarnation) != self._epoch
+            and (entry.kind == "run_once" or not self._kernel.draining)
+        )
+
+    @trio.lowlevel.enable_ki_protection
+    async def _perform(
+        self, lane: Lane, key: str, entry: Entry, scope: trio.CancelScope, epoch: int
+    ) -> None:
+        kernel, must_wait = self._kernel, False
+        try:
+            with scope:
+                perform = deliver if entry.receiver else run_operation
+                must_wait = not await perform(lane, key, entry)
+        except Exception as error:
+            # The outcome could not be committed, or a cancelled runner raised as it unwound.
+            must_wait = not scope.cancel_called
+            if must_wait and kernel.is_open:
+                assert isinstance(error, WowError), error
+                lane.deployment.retry_later(f"work {key!r} of {lane}", error)
+        finally:
+            self.tasks -= 1
+            del lane.operations[entry.incarnation]
+        if must_wait:
+            lane.parked[entry.incarnation] = epoch
+            self._with_parked[lane.deployment] = None
+        self.follow(lane)
+        lane.rest_if_idle(trio.current_time())
+        self._room.ring()
+        if kernel.draining:
+            kernel.progress.ring()

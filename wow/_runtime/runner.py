@@ -1,0 +1,80 @@
+"""How an operation is run: its time limit, its backoff, and when to give up."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, TypeAlias, Union
+
+import attrs
+import msgspec
+
+from .._codec import Codec
+from .._errors import DefinitionError, InvalidValueError
+from .._limits import check_seconds
+from .._model.ledger import Entry
+from .._model.program import AnyProgram
+
+Runners: TypeAlias = Mapping[type, Callable[[Any, str], Awaitable[object]]]
+
+
+@attrs.frozen
+class Runner:
+    """A runner with a policy, to give to ``deploy`` in place of the bare function.
+
+    Args:
+        run: An async function of (operation, idempotency key) that returns a report.
+        time_limit: Seconds after which an attempt is cancelled, and counts as failed.
+        backoff: Seconds to wait after a `Run` first fails. It doubles with each failure.
+        max_backoff: The longest wait.
+        give_up: Called after each failure of a `Run` with (operation, exception, failures so
+            far). If it returns a report, that is reported, and there are no more attempts.
+    """
+
+    run: Callable[[Any, str], Awaitable[object]]
+    time_limit: float = attrs.field(default=300, kw_only=True)
+    backoff: float = attrs.field(default=0.1, kw_only=True)
+    max_backoff: float = attrs.field(default=60, kw_only=True)
+    give_up: Callable[[Any, Exception, int], object] | None = attrs.field(
+        default=None, kw_only=True
+    )
+
+    def __attrs_post_init__(self) -> None:
+        if not callable(self.run):
+            raise TypeError(f"a runner must be an async function, got {self.run!r}")
+        for name in ("time_limit", "backoff", "max_backoff"):
+            check_seconds(name, getattr(self, name), zero=False)
+
+    async def __call__(self, operation: Any, key: str) -> object:
+        return await self.run(operation, key)
+
+    def delay(self, failures: int) -> float:
+        a_century = 100 * 365 * 86400
+        return min(self.backoff * 2.0 ** min(failures - 1, 64), self.max_backoff, a_century)
+
+
+class RunnerTable:
+    """The runners that one program was deployed with."""
+
+    def __init__(self, program: AnyProgram, runners: Runners) -> None:
+        self.given = dict(runners)
+        self._program = program
+        self._runners = {
+            kind: run if isinstance(run, Runner) else Runner(run) for kind, run in runners.items()
+        }
+        try:
+            operation_type = Union[(*runners, None)]  # type: ignore[valid-type]
+            self._codec: Codec[object] = Codec(operation_type, migrations=program.migrations)
+        except DefinitionError as error:
+            raise DefinitionError(f"program {program.name!r}: {error}") from None
+
+    def find(self, entry: Entry) -> tuple[Runner, object]:
+        """The runner of a stored operation, and the operation."""
+        stored = msgspec.json.decode(entry.value)
+        try:
+            operation = self._codec.load(stored, entry.schema)
+            return self._runners[type(operation)], operation
+        except (InvalidValueError, KeyError):
+            name = stored.get("$type") if isinstance(stored, dict) else type(stored).__name__
+            if any(kind.__name__ == name for kind in self._runners):
+                raise
+        raise DefinitionError(
+            f"{name} has no runner. Deploy {self._program.name} with operations={{{name}: ...}}."
+        )

@@ -1,0 +1,140 @@
+"""The runtime as its users hold it."""
+
+import random
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager
+from types import MappingProxyType
+from typing import Any, TypeVar, overload
+
+import attrs
+import trio
+
+from .._errors import DefinitionError
+from .._model.program import Aggregate, AnyProgram, Entity
+from .._nursery import open_service_nursery
+from .._stores.protocol import Store
+from .aggregates import Aggregates
+from .catalog import Catalog
+from .clock import current_clock
+from .deployment import Deployment
+from .entities import Entities
+from .kernel import Kernel
+from .options import Options
+from .runner import Runners, RunnerTable
+from .storage import open_storage
+
+S = TypeVar("S")
+C = TypeVar("C")
+E = TypeVar("E")
+F = TypeVar("F")
+
+_NO_RUNNERS: Runners = MappingProxyType({})
+
+
+@attrs.frozen(kw_only=True)
+class Statistics:
+    """What `Runtime.statistics` returns. Totals are since the runtime was opened."""
+
+    activations: int
+    in_flight: int
+    """Messages taken and not yet answered."""
+    running_operations: int
+    cached_states: int
+    cached_bytes: int
+    """An estimate."""
+    cache_hits: int
+    cache_misses: int
+    commits: int
+    changes: int
+    """Divided by ``commits``, this is the size of the average group."""
+    refused: int
+    """Messages refused as `Busy`."""
+    passivations: int
+    snapshots: int
+
+
+class Runtime:
+    """Runs programs on one store. `open_runtime` gives it."""
+
+    def __init__(self, kernel: Kernel, catalog: Catalog) -> None:
+        self._kernel = kernel
+        self._catalog = catalog
+        self._deploying = trio.Lock()
+
+    @overload
+    async def deploy(
+        self, program: Aggregate[S, C, E], *, operations: Runners = ...
+    ) -> Aggregates[S, C, E]: ...
+    @overload
+    async def deploy(
+        self, program: Entity[S, F, C], *, operations: Runners = ...
+    ) -> Entities[S, F, C]: ...
+    async def deploy(
+        self, program: AnyProgram, *, operations: Runners = _NO_RUNNERS
+    ) -> Aggregates[Any, Any, Any] | Entities[Any, Any, Any]:
+        """Start running a program, with the timers and operations that it has stored.
+
+        Args:
+            operations: The runner of each type of operation: an async function of (operation,
+                idempotency key) that returns a report, or a `Runner`.
+
+        Raises:
+            DefinitionError: The name is taken, or what is stored under it forbids this program.
+        """
+        if not isinstance(program, Aggregate | Entity):
+            raise TypeError(f"deploy takes a wow.Aggregate or a wow.Entity, got {program!r}")
+        if not isinstance(operations, Mapping) or not all(isinstance(k, type) for k in operations):
+            raise TypeError(f"operations must map classes to their runners, got {operations!r}")
+        kernel = self._kernel
+        async with self._deploying:
+            if not kernel.is_open:
+                raise kernel.why_closed(f"program {program.name!r}")
+            deployment = kernel.deployments.get(program.name)
+            if deployment is None:
+                runners = RunnerTable(program, operations)
+                listing = await self._catalog.register(program)
+                deployment = Deployment(kernel, program, listing.number, runners)
+                kernel.deployments[program.name] = deployment
+                deployment.start()
+            elif deployment.program is not program or deployment.runners.given != operations:
+                raise DefinitionError(
+                    f"another program named {program.name!r}, or the same with other operations, "
+                    "is already deployed. Use the handle from that deploy, or another name."
+                )
+        return Aggregates(deployment) if isinstance(program, Aggregate) else Entities(deployment)
+
+    def statistics(self) -> Statistics:
+        """Counts that help with tuning and debugging. It does no I/O."""
+        kernel, cache = self._kernel, self._kernel.activations.cache
+        return Statistics(
+            activations=kernel.activations.count,
+            in_flight=kernel.in_flight,
+            running_operations=kernel.operations.slots.borrowed_tokens,
+            cached_states=len(cache),
+            cached_bytes=cache.bytes,
+            cache_hits=cache.hits,
+            cache_misses=cache.misses,
+            commits=kernel.committer.commits,
+            changes=kernel.committer.changes,
+            refused=kernel.refused,
+            passivations=kernel.activations.passivated,
+            snapshots=kernel.snapshotter.taken,
+        )
+
+
+@asynccontextmanager
+async def run_on_store(
+    open_store: Callable[[], Store], options: Options, entropy: random.Random
+) -> AsyncIterator[Runtime]:
+    await trio.lowlevel.checkpoint()
+    clock = current_clock()
+    async with open_storage(open_store, inline=clock.is_mock) as storage:
+        kernel = Kernel(storage, options, clock, entropy)
+        try:
+            async with open_service_nursery(wind_down=kernel.drain) as nursery:
+                await kernel.start(nursery)
+                kernel.committer.position = await storage.read(storage.store.last_position)
+                catalog = await Catalog.open(storage, kernel.committer, options.partitions)
+                yield Runtime(kernel, catalog)
+        finally:
+            kernel.closed = True

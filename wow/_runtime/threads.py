@@ -1,0 +1,148 @@
+"""Resident threads for blocking calls, which end with the runtime.
+
+`trio.to_thread` would do but for three things: its threads outlive their callers, it cannot serve
+many callers with one call, and a mock clock jumps while it works.
+"""
+
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from typing import Any, TypeVar, cast
+
+import msgspec
+import outcome
+import trio
+from trio.lowlevel import Abort, RaiseCancelT, Task
+
+from .._errors import ClosedError
+
+K = TypeVar("K")
+T = TypeVar("T")
+
+
+class _Job(msgspec.Struct):
+    function: Callable[[list[Any]], Sequence[Any]]
+    item: Any
+    waiter: Task | None  # None once it has been cancelled
+    afterwards: Callable[[], None] | None = None
+
+    def abandon(self, _: RaiseCancelT) -> Abort:
+        self.waiter = None
+        return Abort.SUCCEEDED
+
+
+class Threads:
+    """Up to `count` threads that share one queue. With `inline`, calls are made on the spot."""
+
+    def __init__(self, name: str, *, inline: bool, count: int = 1, batch: int = 1) -> None:
+        self._name = name
+        self._inline = inline
+        self._count = count
+        self._batch = batch
+        self._token = trio.lowlevel.current_trio_token()
+        self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
+        self._threads: dict[threading.Thread, trio.Event] = {}
+        self._closed = False
+
+    async def run(self, call: Callable[[], T]) -> T:
+        """If cancelled, return at once, and leave the call to finish unheard."""
+        return await self.batched(_call_each, call)
+
+    async def batched(self, function: Callable[[list[K]], Sequence[T]], item: K) -> T:
+        """`function([item])[0]`, in one call with other tasks' items for the same function."""
+        if self._inline:
+            await trio.lowlevel.checkpoint()
+            self._check_open()
+            return function([item])[0]
+        job = _Job(function, item, trio.lowlevel.current_task())
+        self._submit(job)
+        return cast(T, await trio.lowlevel.wait_task_rescheduled(job.abandon))
+
+    async def finish(
+        self, call: Callable[[], T], afterwards: Callable[[], None] | None = None
+    ) -> T:
+        """Wait for the call even if cancelled. `afterwards` follows it, and is not waited for."""
+        if self._inline:
+            self._check_open()
+            result = outcome.capture(call)
+            if afterwards is not None:
+                afterwards()
+            await trio.lowlevel.cancel_shielded_checkpoint()
+            return result.unwrap()
+        self._submit(_Job(_call_each, call, trio.lowlevel.current_task(), afterwards))
+        return cast(T, await trio.lowlevel.wait_task_rescheduled(lambda _: Abort.FAILED))
+
+    async def aclose(self) -> None:
+        """Finish the calls already made, and end the threads, even if cancelled."""
+        self._closed = True
+        self._jobs.put(None)
+        with trio.CancelScope(shield=True):
+            for thread, ending in self._threads.items():
+                await ending.wait()
+                thread.join()
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise ClosedError("The runtime is closed. Use its handles inside its `async with`.")
+
+    def _submit(self, job: _Job) -> None:
+        self._check_open()
+        if len(self._threads) < self._count:
+            ending = trio.Event()
+            thread = threading.Thread(
+                target=self._serve, args=(ending,), name=f"wow {self._name}", daemon=True
+            )
+            thread.start()
+            self._threads[thread] = ending
+        self._jobs.put(job)
+
+    def _serve(self, ending: trio.Event) -> None:
+        while jobs := self._take():
+            results = _perform([job for job in jobs if job.waiter is not None])
+            self._token.run_sync_soon(_deliver, results)
+            for job in jobs:
+                if job.afterwards is not None:
+                    job.afterwards()
+            del jobs, job, results
+        self._token.run_sync_soon(ending.set)
+
+    def _take(self) -> list[_Job]:
+        jobs: list[_Job] = []
+        with suppress(Empty):
+            while len(jobs) < self._batch:
+                job = self._jobs.get(block=not jobs)
+                if job is None:
+                    self._jobs.put(None)  # for the next thread, or this one's next turn
+                    break
+                jobs.append(job)
+        return jobs
+
+
+def _call_each(calls: list[Callable[[], T]]) -> list[T]:
+    return [call() for call in calls]
+
+
+def _perform(jobs: list[_Job]) -> list[tuple[_Job, outcome.Outcome[Any]]]:
+    groups: dict[object, list[_Job]] = {}
+    for job in jobs:
+        groups.setdefault(job.function, []).append(job)
+    results: list[tuple[_Job, outcome.Outcome[Any]]] = []
+    for group in groups.values():
+        try:
+            values = group[0].function([job.item for job in group])
+        except BaseException as error:
+            if len(group) == 1:
+                results.append((group[0], outcome.Error(error)))
+            else:
+                # One item's damage must not fail the others.
+                results += [result for job in group for result in _perform([job])]
+        else:
+            results += zip(group, map(outcome.Value, values), strict=True)
+    return results
+
+
+def _deliver(results: list[tuple[_Job, outcome.Outcome[Any]]]) -> None:
+    for job, result in results:
+        if job.waiter is not None:
+            trio.lowlevel.reschedule(job.waiter, result)
