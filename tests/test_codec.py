@@ -561,3 +561,30 @@ def test_a_failing_migration_and_a_newer_schema_are_reported():
         codec.load(plain, 0)
     with pytest.raises(InvalidValueError, match="code with 2 migrations, and this code has 1"):
         codec.load(plain, 2)
+
+
+@pytest.mark.parametrize(("value", "loaded"), [([1], (1,)), ({"a": 1}, {"a": 1}), ({}, {}), (2, 2)])
+def test_a_field_added_to_a_union_takes_any_of_its_members(value, loaded):
+    codec = Codec(
+        Box[Sequence[int] | Mapping[str, int] | int],
+        migrations=[Migration.add_field("Box", "item", value)],
+    )
+    assert codec.load({"$type": "Box"}, 0) == Box(loaded)
+
+
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="the syntax is new in Python 3.12")
+def test_type_statements_and_type_parameters_work():
+    scope = {"attrs": attrs, "date": date, "Deposited": Deposited, "__name__": __name__}
+    exec(
+        "type Nest[X] = X | tuple[Nest[X], ...]\n"
+        "type Event = Deposited | Pair[date]\n"
+        "@attrs.frozen\n"
+        "class Pair[X]:\n"
+        "    first: X\n"
+        "    rest: Nest[X]\n",
+        scope,
+    )
+    codec = Codec(scope["Event"])
+    pair = scope["Pair"](date.min, (date.max, (date.min,)))
+    assert reloaded(codec, pair) == pair
+    assert codec.members == (Deposited, scope["Pair"])

@@ -96,7 +96,12 @@ def _from_dataclass(cls: type, field: dataclasses.Field[Any], known: Mapping[str
 def _annotation(
     cls: type, name: str, declared: object, known: Mapping[str, type]
 ) -> tuple[object, type]:
-    owner = next((base for base in cls.__mro__ if name in inspect.get_annotations(base)), None)
+    try:
+        owner = next((base for base in cls.__mro__ if name in inspect.get_annotations(base)), None)
+    except NameError as error:  # from Python 3.14, this is when annotations are evaluated
+        raise DefinitionError(
+            f"an annotation of {cls.__name__} cannot be resolved ({error}). Define or import it."
+        ) from None
     if owner is None and declared is None:
         raise DefinitionError(f"{cls.__name__}.{name} has no annotation. Give it a type.")
     owner = owner or cls

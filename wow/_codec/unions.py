@@ -43,6 +43,9 @@ def _tagged(members: Sequence[Form], shape: str, style: Style) -> tuple[Dump, Lo
     by_name = {member.name: member for member in members if member.name}
     by_tag = {member.tag: member for member in members if member.tag and not member.name}
     bare = {kind: member for kind, member in owners.items() if not member.tag and not member.name}
+    # A migration's list or dict comes with no tag.
+    for kind in owners.keys() & {list, dict}:
+        bare[kind] = owners[kind]
     if FLOAT in members:
         bare.setdefault(int, FLOAT)
         by_tag["$float"] = FLOAT
@@ -58,15 +61,15 @@ def _tagged(members: Sequence[Form], shape: str, style: Style) -> tuple[Dump, Lo
         raise expected(f"one of {shape}", value)
 
     def load(plain: Any) -> object:
-        if type(plain) is not dict:
-            if member := bare.get(type(plain)):
-                return member.load(plain)
-        elif type(name := plain.get("$type")) is str:
-            if member := by_name.get(name):
-                return member.load(plain)
-            raise Misfit(f"has the type {brief(name)}, which is not one of {shape}")
-        elif len(plain) == 1 and (member := by_tag.get(tag := next(iter(plain)))):
-            return member.load(plain[tag] if member.tag else plain)
+        if type(plain) is dict:
+            if type(name := plain.get("$type")) is str:
+                if member := by_name.get(name):
+                    return member.load(plain)
+                raise Misfit(f"has the type {brief(name)}, which is not one of {shape}")
+            if len(plain) == 1 and (member := by_tag.get(tag := next(iter(plain)))):
+                return member.load(plain[tag] if member.tag else plain)
+        if member := bare.get(type(plain)):
+            return member.load(plain)
         raise expected(f"one of {shape}", plain)
 
     return dump, load
