@@ -1,0 +1,1 @@
+"""Benchmarks of wow beside its peers: `python -m tests.benchmarks --help`."""
