@@ -243,9 +243,11 @@ def test_a_crash_loses_nothing(path):
 def test_a_damaged_wal_is_reported_until_the_loss_is_accepted(path, spoil):
     crash_after_filling(path)
     spoil(Path(f"{path}-wal"))
+    evidence = files(path).get(f"{path.name}-wal")
     for read_only in True, False, False:
         with pytest.raises(CorruptStoreError, match="has lost data"):
             SQLiteStore(path, read_only=read_only)
+    assert files(path).get(f"{path.name}-wal") == evidence
     Path(f"{path}-mark").unlink()
     with opened(path) as store:
         assert len(whole_stream(store, "a")) < 5

@@ -87,15 +87,18 @@ class Contents:
                 self._append(group, ask=False)
         return Commit(conflicts, self.progress.position)
 
-    def tidy(self) -> None:
+    def tidy(self) -> bool:
+        """Do a slice of each kind of upkeep that is due, and say whether one was a long one."""
         if self.receipts.index.backlog() >= 1:
             self.receipts.index.write_slice()
             self._saved = self.progress.number
         if self.logs.write_streams():
             with self._transaction():
                 self.logs.finish()
+            return True
         if self.progress.number - self._saved >= _MAX_UNSAVED_COMMITS:
             self._save()
+        return False
 
     def expire(self, now: float, limit: int) -> bool:
         if not (due := self.receipts.due(now, self._saved, limit)):

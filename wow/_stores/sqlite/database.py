@@ -46,7 +46,7 @@ def checksum(*values: object) -> int:
 
 def joined(expression: str) -> str:
     """SQL for all the values of an expression as one blob, to be split at `SEPARATOR`."""
-    return f"CAST(coalesce(group_concat({expression}, x'ff'), '') AS BLOB)"
+    return f"CAST(coalesce(group_concat({expression}, CAST(x'ff' AS TEXT)), '') AS BLOB)"
 
 
 def _code(fault: BaseException) -> int:
@@ -93,6 +93,7 @@ class Database:
         self.connection = sqlite3.connect(
             uri, uri=True, isolation_level=None, check_same_thread=False
         )
+        self.connection.text_factory = bytes.decode  # so that damaged text has a known error
         self.execute = self.connection.execute
         self._defined: set[Procedure] = set()
 

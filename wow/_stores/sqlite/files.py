@@ -39,7 +39,11 @@ def open_for_writing(path: Path, resources: ExitStack) -> tuple[Database, Mark]:
     _lock(path, resources)
     mark = Mark(path)
     kind = _identify(path, mark)
-    if kind != STORE_ID:
+    if kind == STORE_ID:
+        # A writer that found a loss would delete the damaged WAL as it closed. A reader keeps it.
+        with ExitStack() as reader:
+            open_for_reading(path, reader)
+    else:
         if kind is None and mark.number:
             logger.warning("%s was deleted, so an empty store takes its place", path)
         mark.remove()
@@ -58,7 +62,7 @@ def open_for_writing(path: Path, resources: ExitStack) -> tuple[Database, Mark]:
     return database, mark
 
 
-def open_for_reading(path: Path, resources: ExitStack) -> tuple[Database, Mark | None]:
+def open_for_reading(path: Path, resources: ExitStack) -> Database:
     mark = Mark(path)
     if (kind := _identify(path, mark)) is None:
         raise StoreError(f"{path}: there is no store here.")
@@ -67,7 +71,9 @@ def open_for_reading(path: Path, resources: ExitStack) -> tuple[Database, Mark |
     database = resources.enter_context(closing(_connect(path, mode)))
     database.set("query_only", 1)
     database.set("cell_size_check", 1)
-    return database, mark if kind == STORE_ID else None
+    if kind == STORE_ID:
+        mark.check(database)
+    return database
 
 
 def copy(database: Database, destination: Path) -> None:

@@ -1,6 +1,7 @@
 """The positions of each log's records, in chunks keyed by their last position."""
 
 from collections.abc import Iterator, Mapping, Set
+from itertools import pairwise
 from typing import Final, TypeAlias
 
 import msgspec
@@ -91,6 +92,8 @@ def _read(database: Database, log: int, after: int, at_once: int) -> Iterator[li
             _check(database, c) for c in database.decoded(_chunks, _AROUND, log, after, at_once)
         ]
         ahead = [held for owner, last, held, _ in chunks if owner == log and last > after]
+        if any(earlier[:2] >= later[:2] for earlier, later in pairwise(chunks)):
+            raise database.damaged(f"the index of log {log} is out of order after position {after}")
         yield from ahead
         if len(ahead) < at_once:
             return

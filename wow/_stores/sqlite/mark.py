@@ -12,7 +12,8 @@ from typing import Final
 from zlib import crc32
 
 from wow._errors import CorruptStoreError
-from wow._stores.sqlite.progress import Progress
+from wow._stores.sqlite.database import Database
+from wow._stores.sqlite.progress import Progress, read_progress
 
 _MAGIC: Final = b"wowmark1"
 _LAYOUT: Final = struct.Struct(">8s32sQ")  # far smaller than a sector, so it is written whole
@@ -52,9 +53,13 @@ class Mark:
         else:
             logger.warning("%s is damaged, so a loss of recent commits would go unseen", self.path)
 
-    def check(self, progress: Progress) -> None:
-        if progress.identity == self.identity and progress.number < self.number:
-            raise self.lost(f"it ends at commit {progress.number}")
+    def check(self, database: Database) -> None:
+        # In this order, since a running store saves its progress when it removes a commit.
+        last = database.value("SELECT coalesce(max(number), 0) FROM commits")
+        progress = read_progress(database)
+        last = max(last, progress.number)
+        if progress.identity == self.identity and last < self.number:
+            raise self.lost(f"it ends at commit {last}")
 
     def lost(self, finding: str) -> CorruptStoreError:
         return CorruptStoreError(

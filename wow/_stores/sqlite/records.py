@@ -1,6 +1,6 @@
 """The table of records: events and topic records, by position."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Final, TypeAlias
 from zlib import crc32
 
@@ -13,18 +13,23 @@ MAX_PAGE_RECORDS: Final = 16_384
 
 # A checksum is `crc32(body, crc32(id, position)) + version * position + log`. SQLite can take the
 # last two terms off again and add up the rest, so a read fetches no column of numbers.
-_FETCH: Final = f"""
+_SELECT: Final = f"""
     SELECT count(*), sum(checksum - version * position - log), {joined("r.id")}, {joined("body")}
-    FROM json_each(?) CROSS JOIN records AS r ON position = value
 """
+_LISTED: Final = f"{_SELECT} FROM json_each(?) CROSS JOIN records AS r ON position = value"
+_ADJACENT: Final = f"{_SELECT} FROM records AS r WHERE position BETWEEN ? AND ?"
 
 
-def fetch(database: Database, positions: Sequence[int]) -> list[bytes] | None:
+def fetch(database: Database, positions: list[int]) -> list[bytes] | None:
     """The checked bodies at these positions, or None if there are several and they pass a page."""
     if not positions:
         return []
     read = database.row if len(positions) == 1 else database.bounded_row
-    if (row := read(_FETCH, to_json(positions))) is None:
+    if positions == list(range(positions[0], positions[0] + len(positions))):
+        row = read(_ADJACENT, positions[0], positions[-1])  # a third of the cost of seeking each
+    else:
+        row = read(_LISTED, to_json(positions))
+    if row is None:
         return None
     count, total, ids, blob = row
     bodies: list[bytes] = blob.split(SEPARATOR)
@@ -36,10 +41,10 @@ def fetch(database: Database, positions: Sequence[int]) -> list[bytes] | None:
         raise database.damaged(f"the record at position {positions[0]} {fault}")
     for half in positions[: len(positions) // 2], positions[len(positions) // 2 :]:
         fetch(database, half)
-    raise database.damaged(f"records between positions {min(positions)} and {max(positions)} vary")
+    raise database.damaged(f"the records near position {positions[0]} are out of order")
 
 
-def fetch_page(database: Database, positions: Sequence[int]) -> list[bytes]:
+def fetch_page(database: Database, positions: list[int]) -> list[bytes]:
     """The bodies of as many of the first positions as fit a page, and of at least one."""
     while (bodies := fetch(database, positions)) is None:
         positions = positions[: len(positions) // 2]
@@ -56,4 +61,7 @@ def checked_keys(database: Database, after: int) -> Iterator[tuple[int, int, str
     for position, log, id, version, body, stored in database.execute(query, (after,)):
         if id is None or body is None or crc32(body, crc32(id, position)) != stored:
             raise database.damaged(f"the record at position {position} fails its checksum")
+        if position <= after:
+            raise database.damaged(f"the record at position {position} is out of order")
+        after = position
         yield position, log, id.decode(), version, len(body)

@@ -33,13 +33,18 @@ _GET: Final = f"""
     FROM json_each(?1) AS j LEFT JOIN rows AS r ON r.space = {_SPACE} AND r.key = {_KEY}
 """
 _SCAN: Final = f"""
-    SELECT json_group_array(json_array(hex(key), checksum + 0)),
-        {joined("'.' || coalesce(value, '')")},
-        {_NEIGHBOURS_AGREE.format(space="?1", key="?2")}
+    SELECT keys, bodies, {_NEIGHBOURS_AGREE.format(space="?1", key="?2")}
         AND {_NEIGHBOURS_AGREE.format(space="?1", key="?3")}
+        AND {_NEIGHBOURS_AGREE.format(space="?1", key="least")}
+        AND {_NEIGHBOURS_AGREE.format(space="?1", key="CAST(greatest || x'00' AS BLOB)")}
     FROM (
-        SELECT key, checksum, value FROM rows WHERE space = ?1 AND key >= ?2 AND key < ?3
-        ORDER BY key {{order}} LIMIT ?4
+        SELECT json_group_array(json_array(hex(key), checksum + 0)) AS keys,
+            {joined("'.' || coalesce(value, '')")} AS bodies,
+            min(key) AS least, max(key) AS greatest
+        FROM (
+            SELECT key, checksum, value FROM rows WHERE space = ?1 AND key >= ?2 AND key < ?3
+            ORDER BY key {{order}} LIMIT ?4
+        )
     )
 """
 _SCANS: Final = {False: _SCAN.format(order="ASC"), True: _SCAN.format(order="DESC")}
@@ -87,12 +92,13 @@ def scan(
     read = database.row if limit <= 1 else database.bounded_row
     if (row := read(_SCANS[reverse], space, start, stop, limit)) is None:
         return scan(database, space, start, stop, limit // 2, reverse)
-    if not row[2]:
-        raise database.damaged(f"the index of the rows in space {space!r} does not match them")
     page = []
     for (digits, stored), value in zip(_keys.decode(row[0]), _values(row[1]), strict=False):
         key = bytes.fromhex(digits)
         page.append((key, _check(database, space, key, value, stored)))
+    keys = [key for key, _ in page]
+    if not row[2] or keys != sorted(set(keys), reverse=reverse):
+        raise database.damaged(f"the index of the rows in space {space!r} does not match them")
     return page
 
 

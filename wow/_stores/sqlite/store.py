@@ -57,13 +57,13 @@ class SQLiteStore:
         with self._explaining(), ExitStack() as resources:
             if self._path is None:
                 self._database = files.open_memory(resources)
+            elif read_only:
+                self._database = files.open_for_reading(self._path, resources)
             else:
-                open_file = files.open_for_reading if read_only else files.open_for_writing
-                self._database, self._mark = open_file(self._path, resources)
+                self._database, self._mark = files.open_for_writing(self._path, resources)
             self._checkpoints = Checkpoints(self._database)
-            with self._reading() as contents:
-                if self._mark is not None:
-                    self._mark.check(contents.progress)
+            if not self._follows:
+                self._loaded()
             self._resources = resources.pop_all()
 
     @contextmanager
@@ -117,9 +117,10 @@ class SQLiteStore:
         self._write(self._tidy)
 
     def _tidy(self, contents: Contents) -> None:
-        contents.tidy()
+        took_long = contents.tidy()
         if self._mark is not None:
-            self._checkpoints.tick()
+            if not took_long:
+                self._checkpoints.tick()
             if (now := time.monotonic()) >= self._mark_due:
                 self._mark_due = now + _MARK_INTERVAL_SECONDS
                 self._mark.advance(contents.progress)
