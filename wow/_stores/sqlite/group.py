@@ -37,14 +37,15 @@ APPEND: Final = Procedure(
         NEW.first + key, {_item(0)}, {_item(1)}, {_item(2)}, CAST({_bytes(4, 5)} AS TEXT),
         {_item(3)}
     FROM json_each(NEW.records);
+    INSERT INTO rows SELECT {_item(0)}, {_bytes(1, 2)}, {_item(3)}, CAST({_bytes(4, 5)} AS TEXT)
+    FROM json_each(NEW.puts) WHERE true
+    ON CONFLICT (space, key) DO UPDATE SET checksum = excluded.checksum, value = excluded.value;
+    -- Last: SQLite stages an insert in a temporary table if its table was read before.
     DELETE FROM rows WHERE NEW.deletes != '[]' AND rowid IN (
         SELECT r.rowid FROM json_each(NEW.deletes) AS j CROSS JOIN rows AS r
         ON r.space = {_item(0).replace("value", "j.value")}
             AND r.key = {_bytes(1, 2).replace("value", "j.value")}
     );
-    INSERT INTO rows SELECT {_item(0)}, {_bytes(1, 2)}, {_item(3)}, CAST({_bytes(4, 5)} AS TEXT)
-    FROM json_each(NEW.puts) WHERE true
-    ON CONFLICT (space, key) DO UPDATE SET checksum = excluded.checksum, value = excluded.value;
     """,
 )
 
