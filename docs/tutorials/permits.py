@@ -1,0 +1,156 @@
+"""Load a CSV log of permit applications into wow. It is safe to kill it and run it again."""
+
+import argparse
+import csv
+import hashlib
+import io
+import math
+import sys
+from collections.abc import Iterator
+from datetime import datetime
+from pathlib import Path
+
+import attrs
+import trio
+
+import wow
+
+COLUMNS = ("case:concept:name", "concept:instance", "concept:name", "time:timestamp")
+CALLERS = 64
+
+
+@attrs.frozen
+class Case:
+    events: int = 0
+    last_activity: str | None = None
+
+
+@attrs.frozen
+class Record:
+    activity: str
+    at: datetime
+
+
+@attrs.frozen
+class Performed:
+    activity: str
+    at: datetime
+
+
+def decide(case: Case, command: Record, ctx: wow.Context) -> list[Performed]:
+    return [Performed(command.activity, command.at)]
+
+
+def evolve(case: Case, event: Performed) -> Case:
+    return Case(case.events + 1, event.activity)
+
+
+CASE = wow.Aggregate("case", initial=Case(), decide=decide, evolve=evolve)
+Cases = wow.Aggregates[Case, Record, Performed]
+
+
+@attrs.frozen
+class Row:
+    line: int
+    case: str
+    task: str
+    command: Record
+
+
+class BadLine(Exception):
+    def __init__(self, line: int, problem: object) -> None:
+        super().__init__(f"line {line}: {problem}")
+
+
+def read_log(content: bytes) -> dict[str, list[Row]]:
+    """Each case's rows, in the order of the file."""
+    lines = filled_lines(content)
+    line, header = next(lines, (1, []))
+    for name in COLUMNS:
+        if header.count(name) != 1:
+            raise BadLine(line, f"the header needs one column {name!r}, and commas between columns")
+    places = [header.index(name) for name in COLUMNS]
+    log: dict[str, list[Row]] = {}
+    for line, cells in lines:
+        if len(cells) != len(header):
+            raise BadLine(line, f"it has {len(cells)} cells, and the header has {len(header)}")
+        row = parse_row(line, [cells[place] for place in places])
+        log.setdefault(row.case, []).append(row)
+    return log
+
+
+def filled_lines(content: bytes) -> Iterator[tuple[int, list[str]]]:
+    try:
+        text = content.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise BadLine(line, "this is not UTF-8. Save the file as CSV in UTF-8") from None
+    reader = csv.reader(io.StringIO(text, newline=""), skipinitialspace=True, strict=True)
+    line = 1
+    try:
+        for cells in reader:
+            if any(stripped := [cell.strip() for cell in cells]):
+                yield line, stripped
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise BadLine(line, f"this is not comma-separated CSV: {error}") from None
+
+
+def parse_row(line: int, cells: list[str]) -> Row:
+    if "" in cells:
+        raise BadLine(line, f"{COLUMNS[cells.index('')]} is empty")
+    case, task, activity, time = cells
+    try:
+        at = datetime.fromisoformat(time)
+    except ValueError:
+        raise BadLine(line, f"{time!r} is not a time like 2011-10-11 13:45:40+02:00") from None
+    if at.tzinfo is None:
+        raise BadLine(line, f"{time!r} needs an offset from UTC, such as +02:00")
+    return Row(line, case, task, Record(activity, at))
+
+
+async def call(cases: Cases, backlog: Iterator[list[Row]]) -> None:
+    """Take whole cases from the shared backlog, so that each one's rows stay in order."""
+    for rows in backlog:
+        for row in rows:
+            try:
+                await cases.send(row.case, row.command, request_id=row.task)
+            except (wow.RequestReusedError, wow.InvalidValueError) as error:
+                raise BadLine(row.line, error) from None
+
+
+async def load(log: dict[str, list[Row]], store: str) -> list[Case]:
+    async with wow.open_runtime(store, keep_receipts=math.inf) as runtime:
+        cases = await runtime.deploy(CASE)
+        backlog = iter(log.values())
+        async with trio.open_nursery() as nursery:
+            for _ in range(CALLERS):
+                nursery.start_soon(call, cases, backlog)
+        return [await cases.read(id) for id in log]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("csv", type=Path, help=f"a log with the columns {', '.join(COLUMNS)}")
+    parser.add_argument(
+        "--store", help="a SQLite file (default: permits-DIGEST.db, named after the CSV's content)"
+    )
+    arguments = parser.parse_args()
+    try:
+        content = arguments.csv.read_bytes()
+        store = arguments.store
+        if store is None:
+            store = f"permits-{hashlib.sha256(content).hexdigest()[:12]}.db"
+        stored = trio.run(load, read_log(content), store)
+    except* BadLine as errors:
+        sys.exit(f"{arguments.csv}, {errors.exceptions[0]}")
+    except* (OSError, ValueError, wow.WowError) as errors:
+        sys.exit(str(errors.exceptions[0]))
+    except* KeyboardInterrupt:
+        sys.exit("Interrupted. Run the same command to go on.")
+    print(f"{sum(case.events for case in stored):,} events in {len(stored):,} cases")
+    print(f"Stored in {store}", file=sys.stderr)
+
+
+if __name__ == "__main__":
+    main()
