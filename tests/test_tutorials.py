@@ -113,8 +113,9 @@ def test_another_log_gets_its_own_store_unless_one_is_named(load):
     assert load(more, "--store", "all.db").stdout == "5 events in 2 cases\n"
 
 
-def test_a_log_saved_by_a_spreadsheet_loads_the_same(load):
-    content = "\ufeff" + f"{HEADER}\n{ROWS},,,\n".replace(",", " , ").replace("\n", "\r\n")
+@pytest.mark.parametrize("delimiter", [" , ", ";", "\t"])
+def test_a_log_saved_by_a_spreadsheet_loads_the_same(load, delimiter):
+    content = f"\ufeff{HEADER.title()}\n{ROWS},,,\n".replace(",", delimiter).replace("\n", "\r\n")
     assert load(content).stdout == "3 events in 2 cases\n"
 
 
@@ -143,6 +144,7 @@ def test_a_missing_file_or_column_is_named(run, load):
     (missing,) = run(PERMITS, "absent.csv").stderr.splitlines()
     assert "absent.csv" in missing
     assert "one column 'concept:instance'" in load(HEADER.replace("instance", "task")).stderr
+    assert "the file is empty" in load("").stderr
 
 
 async def test_a_load_killed_part_way_ends_whole_and_in_order(load, tmp_path):

@@ -66,9 +66,12 @@ def read_log(content: bytes) -> dict[str, list[Row]]:
     """Each case's rows, in the order of the file."""
     lines = filled_lines(content)
     line, header = next(lines, (1, []))
+    if not header:
+        raise BadLine(line, "the file is empty")
+    header = [name.lower() for name in header]
     for name in COLUMNS:
         if header.count(name) != 1:
-            raise BadLine(line, f"the header needs one column {name!r}, and commas between columns")
+            raise BadLine(line, f"the first row must be a header with one column {name!r}")
     places = [header.index(name) for name in COLUMNS]
     log: dict[str, list[Row]] = {}
     for line, cells in lines:
@@ -85,7 +88,10 @@ def filled_lines(content: bytes) -> Iterator[tuple[int, list[str]]]:
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise BadLine(line, "this is not UTF-8. Save the file as CSV in UTF-8") from None
-    reader = csv.reader(io.StringIO(text, newline=""), skipinitialspace=True, strict=True)
+    delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
+    reader = csv.reader(
+        io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True, strict=True
+    )
     line = 1
     try:
         for cells in reader:
@@ -93,7 +99,7 @@ def filled_lines(content: bytes) -> Iterator[tuple[int, list[str]]]:
                 yield line, stripped
             line = reader.line_num + 1
     except csv.Error as error:
-        raise BadLine(line, f"this is not comma-separated CSV: {error}") from None
+        raise BadLine(line, f"this is not valid CSV: {error}") from None
 
 
 def parse_row(line: int, cells: list[str]) -> Row:

@@ -46,7 +46,7 @@ SLOW = wow.Aggregate("slow", initial=0, decide=decide_slowly, evolve=evolve)
 assert_type(COUNTER, wow.Aggregate[int, Add | Reset, Changed])
 assert_type(SLOW, wow.Aggregate[int, Add, Changed])
 
-wow.Aggregate("mismatched", initial=0, decide=decide, evolve=evolve_text)  # type: ignore[misc]
+wow.Aggregate("mismatched", initial=0, decide=decide, evolve=evolve_text)  # type: ignore[arg-type]
 wow.open_runtime("memory:", drain=None)  # type: ignore[arg-type]
 
 
