@@ -13,6 +13,7 @@ class Rejected(WowError):
     """Raised by a program to refuse a message, and by ``send`` to report it.
 
     The details are stored with the request's receipt, so they must be values that wow can store.
+    Only they and the reason are kept: a subclass reaches the caller as a plain ``Rejected``.
     """
 
     reason: str

@@ -2,6 +2,7 @@
 
 import math
 import reprlib
+import sys
 from typing import Final
 
 from ._errors import InvalidValueError
@@ -43,5 +44,7 @@ def check_count(name: str, value: float, *, least: int = 1, unbounded: bool = Fa
 def check_seconds(name: str, value: float, *, zero: bool = True) -> None:
     if isinstance(value, bool) or not isinstance(value, int | float):
         raise TypeError(f"{name} must be a number of seconds, got {reprlib.repr(value)}")
+    if sys.float_info.max < value < math.inf:
+        raise ValueError(f"{name} is too large. Pass math.inf for no limit")
     if not (value >= 0 if zero else value > 0):
         raise ValueError(f"{name} must be {'at least' if zero else 'more than'} 0, got {value}")

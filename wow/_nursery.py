@@ -29,9 +29,11 @@ async def open_service_nursery(
         if failures is not None:
             raise
         # A cancellation is raised again at the next checkpoint, so the body's error can go first.
-        from_body = from_body or _first_leaf(group)
-    except trio.Cancelled as cancelled:
-        from_body = from_body or cancelled
+        if from_body is None:
+            raise _first_leaf(group) from None
+    except trio.Cancelled:
+        if from_body is None:
+            raise
     if from_body is not None:
         context = from_body.__context__
         try:

@@ -50,7 +50,7 @@ def open_runtime(
             With `math.inf` none is taken.
         large_value_chars: The size of a stored value past which a warning is logged.
         max_operations: Operations that may run at once.
-        retry: Seconds after which a `Send` to a full receiver is tried again.
+        retry: Seconds after which a `Send`, or a pipeline, tries a full receiver again.
 
     Raises:
         TypeError, ValueError: An option is of the wrong type, or out of range.

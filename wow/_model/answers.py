@@ -32,13 +32,16 @@ _encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder(FirstAnswer).decode
 
 
-def request_key(request_id: bytes, sender: bytes) -> bytes:
-    """Names hold no NUL, and a caller's request id is never empty, so no two keys collide."""
-    return b"%b\0%b" % (request_id, sender)
+def request_key(request_id: bytes, sender: str) -> bytes:
+    """A request with no sender is known by its id alone.
+
+    Names hold no NUL, and a caller's request id is never empty, so no two keys collide.
+    """
+    return b"%b\0%b" % (request_id, sender.encode())
 
 
 def delivery_key(idempotency_key: str) -> bytes:
-    return request_key(b"", idempotency_key.encode())
+    return request_key(b"", idempotency_key)
 
 
 def record_acceptance(digest: int, version: int, event_count: int) -> bytes:

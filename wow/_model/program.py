@@ -1,7 +1,7 @@
 """The two kinds of program. Defining one reads its types from its annotations and checks them."""
 
 import hashlib
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Generic, TypeVar, cast
 
@@ -99,6 +99,7 @@ class Aggregate(Program[S, C], Generic[S, C, E]):
         name: What the program's data is stored under.
         initial: The state before any event.
         decide: Gives the events that a command causes, or raises `Rejected`. It may be async.
+            It must have no effects, since its result may be thrown away and asked for again.
         evolve: Gives the state after one event. It must be pure, because it is replayed.
         creates: Command types that need a new id. If given, all others need an existing one.
         work: Gives the timers, operations and sends that a state holds, by key.
@@ -147,7 +148,8 @@ class Aggregate(Program[S, C], Generic[S, C, E]):
                 initial_json, self.initial = self.states.check(initial)
             except InvalidValueError as error:
                 raise DefinitionError(f"initial is not a state: {error}") from None
-            if isinstance(creates, type) or not set(creates) <= set(self.messages.members):
+            members = self.messages.members
+            if not isinstance(creates, Collection) or any(it not in members for it in creates):
                 raise DefinitionError(
                     f"creates must be a list of the command types that decide takes, got {creates}"
                 )

@@ -117,8 +117,13 @@ class Aggregates(Handle[S, C], Generic[S, C, E]):
         return records[:wanted]
 
     async def _committed_before(self, id: str, first: FirstAnswer) -> Committed[E]:
-        count = first.event_count
-        records = await self.history(id, after=first.version - count, limit=count) if count else []
+        count, records, kernel = first.event_count, [], self._deployment.kernel
+        if count:
+            kernel.in_flight += 1  # so that a drain waits for this too
+            try:
+                records = await self.history(id, after=first.version - count, limit=count)
+            finally:
+                kernel.count_off()
         return Committed(first.version, tuple(record.event for record in records), duplicate=True)
 
     async def _read_version(self, id: str, version: int) -> S:

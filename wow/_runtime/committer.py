@@ -7,7 +7,6 @@ write is under way, and what they stage meanwhile is the next group.
 
 import logging
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import Final
 
@@ -24,6 +23,7 @@ logger = logging.getLogger("wow")
 
 # Larger groups gain nothing, and would stall the event loop while they are answered.
 _MAX_GROUP: Final = 2048
+_WORTH_SPLITTING: Final = 64
 
 
 class Committer:
@@ -32,6 +32,7 @@ class Committer:
         self._clock = clock
         self._staged: list[Letter] = []
         self._bell = Bell()
+        self._is_idle = False
         self._listeners = trio.lowlevel.ParkingLot()
         self.failure: WowError | None = None  # why nothing more can be committed
         self.position = 0  # no answered record is past this one
@@ -42,7 +43,8 @@ class Committer:
         if self.failure is not None:
             _fail(letter, self.failure)
             return
-        if not self._staged:
+        if self._is_idle:
+            self._is_idle = False
             self._bell.ring()
         self._staged.append(letter)
 
@@ -67,10 +69,17 @@ class Committer:
     async def run(self) -> None:
         try:
             while self.failure is None:
+                size = _MAX_GROUP
                 if not self._staged:
+                    self._is_idle = True
                     await self._bell.wait()
+                    # Callers that wait for one write all come back together, and then the loop
+                    # and the disk take turns. Split in two, one half is decided while the other
+                    # is written, and they stay out of step.
+                    if len(self._staged) >= _WORTH_SPLITTING:
+                        size = min(size, len(self._staged) // 2)
                 await trio.lowlevel.checkpoint_if_cancelled()
-                group, self._staged = self._staged[:_MAX_GROUP], self._staged[_MAX_GROUP:]
+                group, self._staged = self._staged[:size], self._staged[size:]
                 await self._commit(group)
                 del group
         finally:
@@ -88,7 +97,7 @@ class Committer:
             write = partial(self._storage.store.commit, changes, self._clock.seconds())
             try:
                 commit = await self._storage.writer.finish(write, afterwards=self._tidy)
-            except (StoreError, OutcomeUnknown) as error:
+            except Exception as error:
                 self._stop(group, error)
                 return
             self.position = commit.position
@@ -106,9 +115,11 @@ class Committer:
             self._listeners.unpark_all()
 
     def _tidy(self) -> None:
-        # A store that has failed says so at the next commit, which has callers to tell.
-        with suppress(StoreError, OutcomeUnknown):
+        # This runs on the writer thread, with nobody to tell. The store refuses the next commit.
+        try:
             self._storage.store.tidy()
+        except Exception as error:
+            logger.error("The store's upkeep failed: %s", error)
 
     def _send_back(
         self, group: list[Letter], conflicts: Mapping[int, Receipt | None]
@@ -132,13 +143,19 @@ class Committer:
             letters[0].lane.rewind(letters)
         return group
 
-    def _stop(self, group: list[Letter], error: WowError) -> None:
+    def _stop(self, group: list[Letter], cause: Exception) -> None:
+        error = cause
+        if not isinstance(error, StoreError | OutcomeUnknown):
+            error = OutcomeUnknown(
+                f"the store raised {cause!r} as it wrote. Retry with the same request id."
+            )
+            error.__cause__ = cause
         logger.error("The store takes no more writes until it is opened again: %s", error)
         self.failure = StoreError(
             f"nothing was stored, because the store has failed: {error} Remove the cause, then "
             "open the runtime again."
         )
-        self.failure.__cause__ = error
+        self.failure.__cause__ = cause
         for letter in group:
             _fail(letter, error if isinstance(error, OutcomeUnknown) else self.failure)
 

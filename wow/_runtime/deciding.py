@@ -19,6 +19,10 @@ from .letter import Letter
 if TYPE_CHECKING:
     from .lane import Lane
 
+# The kernel is shielded from Ctrl-C, but a program that loops must still give way to it.
+trio.lowlevel.disable_ki_protection(take)
+trio.lowlevel.disable_ki_protection(take_async)
+
 
 def decide(lane: "Lane", letter: Letter, before: Standing, now: datetime) -> None:
     """Fill in the letter, ready to be staged, and move the lane's decided standing on."""

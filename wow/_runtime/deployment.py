@@ -9,7 +9,7 @@ from zlib import crc32
 
 import trio
 
-from .._errors import Busy, InvalidValueError, WowError
+from .._errors import Busy, ClosedError, InvalidValueError, WowError
 from .._limits import check_count, check_seconds, encode_name
 from .._model.answers import request_key
 from .._model.context import Context
@@ -80,12 +80,19 @@ class Deployment:
         if INSIDE_A_LANE.get():
             raise self.would_deadlock(id)
         try:
-            sender_key = b"" if sender is None else encode_name("the sender", sender)
             if request_id is not None:
-                request = request_key(encode_name("the request id", request_id), sender_key)
+                request = encode_name("the request id", request_id)
+                if type(request_id) is not str:
+                    request_id = request.decode()
+            if sender is not None:
+                sender = encode_name("the sender", sender).decode()
+                request = request and request_key(request, sender)
             if correlation_id is not None:
-                encode_name("the correlation id", correlation_id)
-            digest = self.program.codec_for(creating=creating).digest(message) ^ creating
+                correlation_id = encode_name("the correlation id", correlation_id).decode()
+            if creating:
+                digest = self.program.codec_for(creating=True).digest(message) ^ 1
+            else:
+                digest = self.program.messages.digest(message)
         except InvalidValueError as error:
             self.check_id(id)
             raise invalid(self.program, id, error) from None
@@ -136,6 +143,13 @@ class Deployment:
             problem = f"{self.program.name} {reprlib.repr(id)}: {error}. Nothing was stored."
             raise InvalidValueError(problem) from None
 
+    def check_readable(self, id: str) -> None:
+        if self.kernel.closed:
+            raise ClosedError(
+                f"{self.program.at(id)}: the runtime is closed. Use its handles inside its "
+                "`async with`."
+            )
+
     def would_deadlock(self, id: str) -> RuntimeError:
         return RuntimeError(
             f"{self.program.at(id)}: a decide cannot send, because two that waited for each other "
@@ -146,8 +160,7 @@ class Deployment:
         """Where the id stands as committed. It never waits for the lane, or activates the id."""
         kernel, id = self.kernel, self.check_id(id)
         await trio.lowlevel.checkpoint()
-        if kernel.closed:
-            raise kernel.why_closed(self.program.at(id))
+        self.check_readable(id)
         lane = self.lanes.get(id)
         memory = lane.memory if lane else kernel.activations.cache.peek((self.number, id))
         if memory is not None:

@@ -84,15 +84,24 @@ class Kernel:
             for lane in deployment.lanes.values():
                 self.operations.stop_all_but_run_once(lane)
         with trio.move_on_after(self.options.drain):
-            while self.in_flight or self.operations.tasks:
-                await self.progress.wait()
-            await trio.lowlevel.checkpoint_if_cancelled()
+            await self._fall_quiet()
             await self.snapshotter.take_wanted()
             await self.committer.flush()
+            await self._fall_quiet()  # A retry that was just answered is reading its events.
         too_late = Withdrawn("the runtime's drain ended first. Nothing was stored. Send it again.")
         for deployment in self.deployments.values():
             for lane in list(deployment.lanes.values()):
                 lane.withdraw_all(too_late)
+
+    def count_off(self) -> None:
+        self.in_flight -= 1
+        if self.draining:
+            self.progress.ring()
+
+    async def _fall_quiet(self) -> None:
+        await trio.lowlevel.checkpoint_if_cancelled()
+        while self.in_flight or self.operations.tasks:
+            await self.progress.wait()
 
     async def _run_services(self, task_status: trio.TaskStatus[None]) -> None:
         async with trio.open_nursery() as self.services:

@@ -127,8 +127,7 @@ class Lane:
             if step.events and after.version >= memory.snapshot_due:
                 self.kernel.snapshotter.want(self.deployment, self.id, memory)
         if len(memory.recent) > 2 * (_RECENT_REQUESTS + self.unanswered):
-            stale = len(memory.recent) - _RECENT_REQUESTS - self.unanswered
-            memory.recent = dict(islice(memory.recent.items(), stale, None))
+            self._forget_old_requests(memory)
         letter.finish()
         self._count_off(now)
 
@@ -153,14 +152,17 @@ class Lane:
         letter.fail(copy_of(error, str(self)))
         self._count_off(trio.current_time())
 
+    def _forget_old_requests(self, memory: Memory) -> None:
+        for letter in self._queue:
+            if letter.request in memory.recent:
+                letter.stored_receipt = memory.recent[letter.request]
+        stale = len(memory.recent) - _RECENT_REQUESTS - self.unanswered
+        memory.recent = dict(islice(memory.recent.items(), stale, None))
+
     def _count_off(self, now: float) -> None:
-        kernel = self.kernel
         self.unanswered -= 1
-        kernel.in_flight -= 1
-        if not self.unanswered:
-            self.rest_if_idle(now)
-        if kernel.draining:
-            kernel.progress.ring()
+        self.kernel.count_off()
+        self.rest_if_idle(now)
 
     def rest_if_idle(self, now: float) -> None:
         if not (self.unanswered or self._has_task or self.operations):
@@ -263,4 +265,4 @@ class Lane:
 
     def _note_receipts(self, letters: list[Letter], receipts: Sequence[Receipt | None]) -> None:
         for letter, receipt in zip(letters, receipts, strict=True):
-            letter.looked_up, letter.stored_receipt = True, receipt
+            letter.looked_up, letter.stored_receipt = True, letter.stored_receipt or receipt

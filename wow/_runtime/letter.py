@@ -95,6 +95,8 @@ class Letter(msgspec.Struct, eq=False):
     async def watch(self) -> None:
         """Wait until the letter is answered. Cancelling leaves it on its way."""
         if not self.done:
+            if self.waiter is not None:
+                raise trio.BusyResourceError("a pipeline is for one task. Open one for each")
             self.waiter = trio.lowlevel.current_task()
             await trio.lowlevel.wait_task_rescheduled(self._look_away)
 

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 # may be fetched together.
 _FIRST_PAGE: Final = 256
 _PAGE: Final = 2048
+_MAX_VERSION: Final = 1 << 62
 
 
 class Fetch(msgspec.Struct, gc=False):
@@ -72,6 +73,7 @@ async def load(
 ) -> tuple[Memory, Sequence[Receipt | None]]:
     """Where the id stands, or stood at a version, and the receipt of each request."""
     kernel, program = deployment.kernel, deployment.program
+    deployment.check_readable(id)
     fetch = Fetch(deployment, id, requests, kernel.clock.seconds())
     await kernel.storage.loader.batched(kernel.fetch_all, fetch)
     head = fetch.head
@@ -128,9 +130,10 @@ async def _replay(
 
 
 async def _read_page(deployment: "Deployment", id: str, after: int, limit: float) -> Stream:
+    deployment.check_readable(id)
     storage = deployment.kernel.storage
     threads = storage.loader if limit <= _FIRST_PAGE else storage.readers
-    wanted = (deployment.number, id, after, int(min(limit, _PAGE)))
+    wanted = (deployment.number, id, min(after, _MAX_VERSION), int(min(limit, _PAGE)))
     return await threads.batched(storage.store.streams, wanted)
 
 

@@ -3,16 +3,20 @@
 from collections import deque
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from typing import Any, Generic, TypeVar
+from typing import Any, Final, Generic, TypeVar
 
 import attrs
 import trio
 
+from .._errors import InvalidValueError
 from .._model.program import Entity
+from .._model.step import invalid
 from .deployment import Deployment
 from .letter import Letter
 
 C = TypeVar("C")
+
+_MESSAGES_IN_A_TURN: Final = 128
 
 
 @attrs.frozen
@@ -58,18 +62,8 @@ class Pipeline(Generic[C]):
 
         It waits for room where a handle's ``send`` would raise `Busy`.
         """
-        await self._wait_for_room(id)
-        self._unanswered.append(
-            self._deployment.post_message(
-                id,
-                message,
-                False,
-                request_id,
-                sender,
-                correlation_id,
-                keep_receipt,
-                expected_version,
-            )
+        await self._post(
+            id, message, False, request_id, sender, correlation_id, keep_receipt, expected_version
         )
 
     async def create(
@@ -85,12 +79,7 @@ class Pipeline(Generic[C]):
         """`send`, for creating an entity."""
         if not isinstance(self._deployment.program, Entity):
             raise TypeError("create is for entities. An aggregate begins with a command: use send")
-        await self._wait_for_room(id)
-        self._unanswered.append(
-            self._deployment.post_message(
-                id, flags, True, request_id, sender, correlation_id, keep_receipt, None
-            )
-        )
+        await self._post(id, flags, True, request_id, sender, correlation_id, keep_receipt, None)
 
     async def flush(self) -> None:
         """Wait until every message taken so far has been answered."""
@@ -98,57 +87,75 @@ class Pipeline(Generic[C]):
         while self._unanswered:
             await self._collect()
 
-    async def _wait_for_room(self, id: str) -> None:
+    async def _post(self, id: str, message: object, creating: bool, *options: Any) -> None:
         if self._closed:
             raise trio.ClosedResourceError("the pipeline is closed. Use it inside its `async with`")
-        kernel, options = self._deployment.kernel, self._deployment.kernel.options
+        deployment = self._deployment
+        kernel, limits = deployment.kernel, deployment.kernel.options
+        try:
+            # The sender goes on before the step, and may change a list that the message holds.
+            _, message = deployment.program.codec_for(creating=creating).check(message)
+        except InvalidValueError as error:
+            raise invalid(deployment.program, id, error) from None
         self._sent += 1
-        if self._sent % (4 * options.max_batch):
+        if self._sent % _MESSAGES_IN_A_TURN:
             await trio.lowlevel.checkpoint_if_cancelled()
         else:
             await trio.lowlevel.checkpoint()
         while kernel.is_open:
-            lane = self._deployment.lanes.get(id)
+            lane = deployment.lanes.get(id) if isinstance(id, str) else None
             if (
                 len(self._unanswered) < self._window
-                and kernel.in_flight < options.max_in_flight
-                and (lane is None or lane.unanswered < options.lane_capacity)
+                and kernel.in_flight < limits.max_in_flight
+                and (lane is None or lane.unanswered < limits.lane_capacity)
             ):
-                return
+                break
             if self._unanswered:
                 await self._collect()
             else:
-                await trio.sleep(options.retry)
+                await trio.sleep(limits.retry)
+        self._unanswered.append(deployment.post_message(id, message, creating, *options))
 
     async def _collect(self) -> None:
         """Wait for the oldest answer, and count it and all that are ready behind it."""
         unanswered = self._unanswered
         await unanswered[0].watch()
         while unanswered and unanswered[0].done:
-            letter = unanswered.popleft()
-            if letter.error is None:
-                self.applied += letter.first_answer is None
-                self.duplicates += letter.first_answer is not None
+            if (failure := self._count(unanswered.popleft())) is None:
                 continue
-            self.failed += 1
             if self._on_failure is None:
-                raise letter.error
-            assert letter.lane is not None
-            self._on_failure(
-                Failure(letter.lane.id, letter.message, letter.request_id, letter.error)
-            )
+                failure.error.add_note(f"In a pipeline, for the request {failure.request_id!r}.")
+                raise failure.error
+            self._on_failure(failure)
 
-    async def _abandon(self) -> None:
+    def _count(self, letter: Letter) -> Failure | None:
+        if letter.error is not None:
+            assert letter.lane is not None
+            self.failed += 1
+            return Failure(letter.lane.id, letter.message, letter.request_id, letter.error)
+        if letter.first_answer is None:
+            self.applied += 1
+        else:
+            self.duplicates += 1
+        return None
+
+    async def _finish_quietly(self) -> None:
+        while self._unanswered:
+            await self._unanswered[0].watch()
+            failure = self._count(self._unanswered.popleft())
+            if failure is not None and self._on_failure is not None:
+                self._on_failure(failure)
+
+    async def _close(self) -> None:
         """Withdraw what can be, and wait for the rest, so that nothing lands after the block."""
         self._closed = True
-        staged = [it for it in self._unanswered if not (it.lane and it.lane.withdraw(it))]
-        self._unanswered.clear()
+        self._unanswered = deque(
+            letter
+            for letter in self._unanswered
+            if not (letter.lane and letter.lane.withdraw(letter))
+        )
         with trio.CancelScope(shield=True):
-            for letter in staged:
-                await letter.watch()
-                self.failed += letter.error is not None
-                self.duplicates += letter.first_answer is not None
-                self.applied += letter.error is None and letter.first_answer is None
+            await self._finish_quietly()
 
 
 @asynccontextmanager
@@ -159,5 +166,8 @@ async def open_pipeline(
     try:
         yield pipeline
         await pipeline.flush()
+    except Exception:
+        await pipeline._finish_quietly()
+        raise
     finally:
-        await pipeline._abandon()
+        await pipeline._close()

@@ -44,6 +44,7 @@ class Threads:
         self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
         self._threads: dict[threading.Thread, trio.Event] = {}
         self._closed = False
+        self._taken = threading.Lock()
 
     async def run(self, call: Callable[[], T]) -> T:
         """If cancelled, return at once, and leave the call to finish unheard."""
@@ -70,7 +71,9 @@ class Threads:
                 afterwards()
             await trio.lowlevel.cancel_shielded_checkpoint()
             return result.unwrap()
+        self._taken.acquire(blocking=False)
         self._submit(_Job(_call_each, call, trio.lowlevel.current_task(), afterwards))
+        self._taken.acquire(timeout=0.0003)
         return cast(T, await trio.lowlevel.wait_task_rescheduled(lambda _: Abort.FAILED))
 
     async def aclose(self) -> None:
@@ -99,6 +102,8 @@ class Threads:
 
     def _serve(self, ending: trio.Event) -> None:
         while jobs := self._take():
+            with suppress(RuntimeError):
+                self._taken.release()
             results = _perform([job for job in jobs if job.waiter is not None])
             self._token.run_sync_soon(_deliver, results)
             for job in jobs:
