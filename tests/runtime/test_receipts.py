@@ -186,3 +186,19 @@ async def test_a_receipt_may_expire_before_it_is_committed(deployed, mock_clock)
     async with deployed() as accounts:
         answer = await accounts.send("a", Deposit(1), request_id="r")
         assert (answer.version, answer.duplicate) == (3, True)
+
+
+async def test_old_retries_in_a_long_queue_all_get_their_first_answers(deployed, autojump_clock):
+    async def send(n):
+        answer = await accounts.send("a", Deposit(n), request_id=str(n))
+        assert first_versions.setdefault(n, answer.version) == answer.version
+
+    first_versions = {}
+    async with deployed() as accounts, trio.open_nursery() as nursery:
+        for n in range(100):
+            nursery.start_soon(send, n)
+    for fresh in range(1000, 5000, 1000):
+        async with deployed(max_batch=4) as accounts, trio.open_nursery() as nursery:
+            for n in [*range(100)] * 3 + [*range(fresh, fresh + 400)]:
+                nursery.start_soon(send, n)
+    assert sorted(first_versions.values()) == list(range(1, 1701))
