@@ -56,4 +56,4 @@ def test_importing_wow_loads_no_bridge_command_line_or_test_kit():
     command = [sys.executable, "-c", "import sys, wow; print(*sys.modules)"]
     loaded = set(subprocess.check_output(command, text=True).split())
     assert "wow" in loaded
-    assert not loaded & {"click", "psycopg", "rich", "trio_asyncio", "wow_testing"}
+    assert not loaded & {"click", "psycopg", "pytest", "rich", "trio_asyncio", "wow_testing"}

@@ -1,5 +1,6 @@
 """The date and time: the wall clock's, unless Trio runs on a mock clock."""
 
+import sys
 import time
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
@@ -8,7 +9,6 @@ from typing import Final
 
 import attrs
 import trio
-from trio.testing import MockClock
 
 # The date at which a mock clock reads zero. It belongs to the run, so all of its runtimes agree.
 MOCK_ORIGIN: Final = trio.lowlevel.RunVar("wow_origin", default=datetime(2025, 1, 1, tzinfo=UTC))
@@ -33,7 +33,9 @@ class Clock:
 
 def current_clock() -> Clock:
     mock = trio.lowlevel.current_clock()
-    if not isinstance(mock, MockClock):
+    # Importing `trio.testing` would import pytest. Whoever made a mock clock has done so already.
+    testing = sys.modules.get("trio.testing")
+    if testing is None or not isinstance(mock, testing.MockClock):
         return Clock(partial(datetime.now, UTC), time.time, is_mock=False)
 
     def now() -> datetime:

@@ -153,11 +153,13 @@ class Lane:
         self._count_off(trio.current_time())
 
     def _forget_old_requests(self, memory: Memory) -> None:
+        """Only committed receipts are forgotten, since each staged one has a letter unanswered."""
+        before = memory.recent
+        stale = len(before) - _RECENT_REQUESTS - self.unanswered
+        memory.recent = dict(islice(before.items(), stale, None))
         for letter in self._queue:
-            if letter.request in memory.recent:
-                letter.stored_receipt = memory.recent[letter.request]
-        stale = len(memory.recent) - _RECENT_REQUESTS - self.unanswered
-        memory.recent = dict(islice(memory.recent.items(), stale, None))
+            if letter.request in before and letter.request not in memory.recent:
+                letter.stored_receipt = before[letter.request]
 
     def _count_off(self, now: float) -> None:
         self.unanswered -= 1
