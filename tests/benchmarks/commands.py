@@ -63,13 +63,13 @@ def random_requests(count, aggregates):
     return [(id, os.urandom(16).hex()) for id in random.choices(ids, k=count)]
 
 
-async def timed_callers(callers, requests, call):
+async def timed_deposits(accounts, callers, requests):
     """Share the requests among tasks that each wait for one answer before they ask again."""
     remaining = iter(requests)
 
     async def caller():
         for id, request_id in remaining:
-            await call(id, request_id)
+            await accounts.send(id, Deposit(1), request_id=request_id)
 
     start = time.perf_counter()
     async with trio.open_nursery() as nursery:
@@ -94,9 +94,7 @@ async def deposits(location, *, callers, aggregates, count):
     async with wow.open_runtime(location) as runtime:
         accounts = await runtime.deploy(ACCOUNT)
         await fill(accounts, opening)
-        rate = await timed_callers(
-            callers, requests, lambda id, key: accounts.send(id, Deposit(1), request_id=key)
-        )
+        rate = await timed_deposits(accounts, callers, requests)
     async with wow.open_runtime(location) as runtime:
         assert await total_balance(await runtime.deploy(ACCOUNT), opening) == aggregates + count
     return rate

@@ -99,7 +99,7 @@ class Ledger(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
         return self.revise(work={**self.work, key: replace(self.work[key], **changes)})
 
 
-class Standing(msgspec.Struct, frozen=True):
+class Standing(msgspec.Struct, frozen=True, gc=False):
     version: int  # an aggregate's count of events, or an entity's of steps; 0 until it exists
     state: Any
     ledger: Ledger

@@ -13,7 +13,7 @@ E = TypeVar("E", covariant=True)
 T = TypeVar("T")
 
 
-class Committed(msgspec.Struct, Generic[E], frozen=True):
+class Committed(msgspec.Struct, Generic[E], frozen=True, gc=False):
     """The answer to a command that was accepted."""
 
     version: int
@@ -68,7 +68,7 @@ _payloads = msgspec.json.Decoder(list[Payload])
 def seal(ctx: Context, version: int, schema: int, data: bytes) -> bytes:
     request_id, correlation_id = ctx.request_id, ctx.correlation_id
     return _encode(
-        Envelope(
+        (  # an Envelope, which is slower to make than its fields
             ctx.id,
             version,
             ctx.now,

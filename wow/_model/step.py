@@ -19,7 +19,7 @@ from .reconcile import BrokenRule, reconcile
 from .records import seal
 
 
-class Step(msgspec.Struct):
+class Step(msgspec.Struct, gc=False):
     after: Standing
     events: tuple[Any, ...] = ()  # as a replay will give them
     records: Sequence[bytes] = ()  # as they are stored

@@ -69,9 +69,10 @@ class Aggregates(Handle[S, C], Generic[S, C, E]):
         letter = self._deployment.post_message(
             id, command, False, request_id, sender, correlation_id, keep_receipt, expected_version
         )
-        await (letter.wait() if within == math.inf else self._wait_within(letter, within))
-        if (step := letter.step) is not None:
+        await (letter.answered() if within == math.inf else self._wait_within(letter, within))
+        if (step := letter.step) is not None and letter.error is None:
             return Committed(step.after.version, step.events)
+        await letter.raise_error()
         assert letter.first_answer is not None
         return await self._committed_before(id, letter.first_answer)
 
@@ -123,7 +124,8 @@ class Aggregates(Handle[S, C], Generic[S, C, E]):
             try:
                 records = await self.history(id, after=first.version - count, limit=count)
             finally:
-                kernel.count_off()
+                kernel.in_flight -= 1
+                kernel.progress.ring()
         return Committed(first.version, tuple(record.event for record in records), duplicate=True)
 
     async def _read_version(self, id: str, version: int) -> S:

@@ -1,9 +1,30 @@
-"""How a background task is told that it has something to do."""
+"""How a sleeping task is told that it has something to do."""
 
 import math
+from collections.abc import AsyncGenerator, Generator
+from typing import Final, TypeVar
 
+import outcome
 import trio
 from trio.lowlevel import Abort, RaiseCancelT, Task
+
+T = TypeVar("T")
+
+
+class _Woken(outcome.Outcome[None]):
+    """`outcome.Value(None)`, but reusable: making and unwrapping one costs a microsecond."""
+
+    def unwrap(self) -> None:
+        return None
+
+    def send(self, gen: Generator[T, None, object]) -> T:
+        return gen.send(None)
+
+    async def asend(self, agen: AsyncGenerator[T, None]) -> T:
+        return await agen.asend(None)
+
+
+WOKEN: Final = _Woken()
 
 
 class Bell:
@@ -20,7 +41,7 @@ class Bell:
         if waiter is None:
             self._rung = True
         else:
-            trio.lowlevel.reschedule(waiter)
+            trio.lowlevel.reschedule(waiter, WOKEN)
 
     async def wait(self, deadline: float = math.inf) -> None:
         if self._rung:

@@ -24,6 +24,7 @@ logger = logging.getLogger("wow")
 # Larger groups gain nothing, and would stall the event loop while they are answered.
 _MAX_GROUP: Final = 2048
 _WORTH_SPLITTING: Final = 64
+_GIVE_WAY_EVERY: Final = 32
 
 
 class Committer:
@@ -47,6 +48,8 @@ class Committer:
             self._is_idle = False
             self._bell.ring()
         self._staged.append(letter)
+        if not len(self._staged) % _GIVE_WAY_EVERY:
+            self._storage.writer.give_way()
 
     async def write(self, rows: Sequence[RowWrite]) -> None:
         """Commit rows that belong to no id. Once they are staged, this waits even if cancelled."""

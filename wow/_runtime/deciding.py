@@ -13,7 +13,7 @@ from .._model import answers, chores
 from .._model.context import Context
 from .._model.ledger import Standing
 from .._model.step import Step, invalid, take, take_async
-from .._stores.protocol import Change, Receipt
+from .._stores.protocol import Change, Receipt, RowWrite
 from .letter import Letter
 
 if TYPE_CHECKING:
@@ -26,15 +26,13 @@ trio.lowlevel.disable_ki_protection(take_async)
 
 def decide(lane: "Lane", letter: Letter, before: Standing, now: datetime) -> None:
     """Fill in the letter, ready to be staged, and move the lane's decided standing on."""
-    program = lane.deployment.program
     ctx = _admit(lane, letter, before, now)
     if ctx is None:
         return
     try:
         if letter.chore is None:
-            _accept(
-                lane, letter, before, take(program, before, letter.message, ctx, letter.creating)
-            )
+            step = take(lane.deployment.program, before, letter.message, ctx, letter.creating)
+            _accept(lane, letter, before, step)
         else:
             _do_chore(lane, letter, before, letter.chore(before, ctx))
     except WowError as error:
@@ -90,22 +88,43 @@ def _admit(lane: "Lane", letter: Letter, before: Standing, now: datetime) -> Con
 
 
 def _accept(lane: "Lane", letter: Letter, before: Standing, step: Step) -> None:
-    change = _change_for(lane, before, step)
-    if letter.request is not None:
-        body = answers.record_acceptance(letter.digest, step.after.version, len(step.events))
-        _add_receipt(lane, change, letter.request, body, letter.keep_receipt)
-    _commit_to(lane, letter, step, change)
+    after, request = step.after, letter.request
+    receipt = None
+    rows: Sequence[RowWrite] = ()
+    values = step.records
+    if after.ledger is not before.ledger or step.state_json is not None:
+        rows = lane.deployment.spaces.rows_for(lane.deployment.program, lane.id, before, step)
+        values = [*values, *(value for _, _, value in rows if value)]
+    if len(values) != 1 or len(values[0]) > lane.kernel.plain_change_bytes:
+        _check_size(lane, values)
+    if request is not None:
+        body = answers.record_acceptance(letter.digest, after.version, len(step.events))
+        receipt = _remember(lane, request, body, letter.keep_receipt)
+    if request is not None or values:
+        letter.change = Change(
+            lane.deployment.number,
+            lane.id,
+            lane.partition,
+            after.version,
+            step.records,
+            request,
+            receipt,
+            rows,
+        )
+    letter.step = step
+    lane.decided = after
 
 
 def _do_chore(lane: "Lane", letter: Letter, before: Standing, step: Step) -> None:
-    change = _change_for(lane, before, step)
+    _accept(lane, letter, before, step)
     if step.receipt is not None:
-        _add_receipt(lane, change, *step.receipt, keep=math.inf)
+        request, body = step.receipt
+        change = _change_of(lane, letter)
+        change.request, change.receipt = request, _remember(lane, request, body, math.inf)
     if letter.release is not None and all(held.value for held in step.after.ledger.held):
         # A copy of the message may still be on its way, so the receipt stays as any other would.
         expires = lane.kernel.clock.seconds() + lane.kernel.options.keep_receipts
-        change.releases = [(letter.release, expires)]
-    _commit_to(lane, letter, step, change)
+        _change_of(lane, letter).releases = [(letter.release, expires)]
 
 
 def _refuse(lane: "Lane", letter: Letter, before: Standing, ctx: Context, error: WowError) -> None:
@@ -118,42 +137,37 @@ def _refuse(lane: "Lane", letter: Letter, before: Standing, ctx: Context, error:
             error = unstorable
         else:
             if letter.request is not None:
-                letter.change = Change(lane.deployment.number, lane.id, lane.partition)
-                _add_receipt(lane, letter.change, letter.request, body, letter.keep_receipt)
+                receipt = _remember(lane, letter.request, body, letter.keep_receipt)
+                _change_of(lane, letter).receipt = receipt
             return
     if letter.from_work:
         step = chores.hold_message(program, before, letter.message, ctx, letter.creating, error)
-        change = _change_for(lane, before, step, check=False)
-        change.request = letter.request
-        _commit_to(lane, letter, step, change)
-        letter.error = Suspended(f"{lane} was suspended by this message.")
-    else:
-        _decline(lane, letter, error)
+        _change_of(lane, letter).rows = lane.deployment.spaces.rows_for(
+            program, lane.id, before, step
+        )
+        letter.step, lane.decided = step, step.after
+        error = Suspended(f"{lane} was suspended by this message.")
+    _decline(lane, letter, error)
 
 
 def _decline(lane: "Lane", letter: Letter, error: WowError) -> None:
     """Answer with an error that leaves no receipt, unless an earlier try turns out to have one."""
     letter.error = error
     if letter.request is not None:
-        letter.change = Change(
-            lane.deployment.number, lane.id, lane.partition, request=letter.request
-        )
+        _change_of(lane, letter)
 
 
-def _change_for(lane: "Lane", before: Standing, step: Step, *, check: bool = True) -> Change:
-    deployment, after = lane.deployment, step.after
-    change = Change(deployment.number, lane.id, lane.partition, after.version, step.records)
-    values = step.records
-    if after.ledger is not before.ledger or step.state_json is not None:
-        change.rows = deployment.spaces.rows_for(deployment.program, lane.id, before, step)
-        values = [*values, *(value for _, _, value in change.rows if value)]
-    if sum(map(len, values)) > deployment.kernel.plain_change_bytes and check:
-        _check_size(lane, values)
-    return change
+def _change_of(lane: "Lane", letter: Letter) -> Change:
+    if letter.change is None:
+        number = lane.deployment.number
+        letter.change = Change(number, lane.id, lane.partition, request=letter.request)
+    return letter.change
 
 
 def _check_size(lane: "Lane", values: Sequence[bytes]) -> None:
     size = sum(map(len, values))
+    if size <= lane.kernel.plain_change_bytes:
+        return
     if size > MAX_CHANGE_BYTES:
         problem = f"a change can be up to {MAX_CHANGE_BYTES:,} bytes, and this is {size:,}"
         raise invalid(lane.deployment.program, lane.id, problem)
@@ -166,14 +180,7 @@ def _check_size(lane: "Lane", values: Sequence[bytes]) -> None:
         )
 
 
-def _add_receipt(lane: "Lane", change: Change, request: bytes, body: bytes, keep: float) -> None:
+def _remember(lane: "Lane", request: bytes, body: bytes, keep: float) -> Receipt:
     assert lane.memory is not None
-    change.request = request
-    change.receipt = lane.memory.recent[request] = Receipt(body, lane.kernel.clock.seconds() + keep)
-
-
-def _commit_to(lane: "Lane", letter: Letter, step: Step, change: Change) -> None:
-    lane.decided = step.after
-    letter.step = step
-    if change.events or change.request or change.rows or change.releases:
-        letter.change = change
+    receipt = lane.memory.recent[request] = Receipt(body, lane.kernel.clock.seconds() + keep)
+    return receipt

@@ -82,4 +82,6 @@ class Entities(Handle[S, C], Generic[S, F, C]):
         letter = self._deployment.post_message(
             id, message, creating, request_id, sender, correlation_id, keep_receipt, None
         )
-        await (letter.wait() if within == math.inf else self._wait_within(letter, within))
+        await (letter.answered() if within == math.inf else self._wait_within(letter, within))
+        if letter.error is not None:
+            await letter.raise_error()

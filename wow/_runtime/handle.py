@@ -108,7 +108,7 @@ class Handle(Generic[S, C]):
 
     async def _wait_within(self, letter: Letter, within: float) -> None:
         with trio.move_on_after(within) as letter.patience:
-            await letter.wait()
+            await letter.answered()
             return
         raise Withdrawn(
             f"{letter.lane}: the message waited for more than {within} s (within), and never ran. "

@@ -93,11 +93,6 @@ class Kernel:
             for lane in list(deployment.lanes.values()):
                 lane.withdraw_all(too_late)
 
-    def count_off(self) -> None:
-        self.in_flight -= 1
-        if self.draining:
-            self.progress.ring()
-
     async def _fall_quiet(self) -> None:
         await trio.lowlevel.checkpoint_if_cancelled()
         while self.in_flight or self.operations.tasks:

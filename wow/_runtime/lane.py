@@ -44,6 +44,7 @@ class Lane:
     """One id's activation."""
 
     __slots__ = (
+        "_awaits",
         "_deciding",
         "_has_task",
         "_queue",
@@ -73,6 +74,7 @@ class Lane:
         self._queue: OrderedDict[Letter, None] = OrderedDict()
         self._deciding: tuple[Letter, trio.CancelScope] | None = None
         self._has_task = False
+        self._awaits = deployment.program.awaits
 
     def __str__(self) -> str:
         return self.deployment.program.at(self.id)
@@ -83,7 +85,7 @@ class Lane:
             kernel.activations.idle.pop(self, None)
         self.unanswered += 1
         kernel.in_flight += 1
-        if decided is not None and not self._has_task and not self._awaits(letter):
+        if not self._has_task and decided is not None and (not self._awaits or letter.chore):
             now, due = kernel.clock.now(), decided.ledger.due
             if due is None or due > now:
                 self._step(letter, decided, now)
@@ -162,16 +164,17 @@ class Lane:
                 letter.stored_receipt = before[letter.request]
 
     def _count_off(self, now: float) -> None:
+        kernel = self.kernel
         self.unanswered -= 1
-        self.kernel.count_off()
-        self.rest_if_idle(now)
+        kernel.in_flight -= 1
+        if not self.unanswered:
+            self.rest_if_idle(now)
+        if kernel.draining:
+            kernel.progress.ring()
 
     def rest_if_idle(self, now: float) -> None:
         if not (self.unanswered or self._has_task or self.operations):
             self.kernel.activations.rest(self, now)
-
-    def _awaits(self, letter: Letter) -> bool:
-        return self.deployment.program.awaits and letter.chore is None
 
     def _step(self, letter: Letter, before: Standing, now: datetime) -> None:
         try:
@@ -219,7 +222,7 @@ class Lane:
                 kernel.in_flight += 1
                 chore = partial(chores.handle_due, self.deployment.program)
                 self._step(Letter(self, chore=chore), before, now)
-            elif not self._awaits(letter):
+            elif not self._awaits or letter.chore:
                 del self._queue[letter]
                 self._step(letter, before, now)
             elif letter.request is not None and not letter.looked_up:

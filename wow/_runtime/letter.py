@@ -7,12 +7,12 @@ Until it is staged it can be withdrawn, and then it has had no effect. After tha
 for the commit, whatever happens.
 """
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import msgspec
 import trio
-from trio.lowlevel import Abort, RaiseCancelT, Task
+from trio.lowlevel import Abort, RaiseCancelT, Task, current_task, reschedule, wait_task_rescheduled
 
 from .._errors import ClosedError
 from .._model.answers import FirstAnswer
@@ -20,6 +20,7 @@ from .._model.context import Context
 from .._model.ledger import Standing
 from .._model.step import Step
 from .._stores.protocol import Change, Receipt, RequestKey
+from .bell import WOKEN
 
 if TYPE_CHECKING:
     from .lane import Lane
@@ -71,19 +72,23 @@ class Letter(msgspec.Struct, eq=False):
     def finish(self) -> None:
         self.done = True
         if self.waiter is not None:
-            trio.lowlevel.reschedule(self.waiter)
+            reschedule(self.waiter, WOKEN)
 
     def fail(self, error: BaseException) -> None:
         self.error = error
         self.finish()
 
-    async def wait(self) -> None:
-        """Wait for the answer, and raise it if it is an error. Cancelling withdraws the letter."""
+    def answered(self) -> Awaitable[object]:
+        """Wait for the answer. Cancelling withdraws the letter, if it can still be withdrawn.
+
+        It is not a coroutine itself, which spares every command one frame to suspend and resume.
+        """
         if self.done:
-            await trio.lowlevel.cancel_shielded_checkpoint()
-        else:
-            self.waiter = trio.lowlevel.current_task()
-            await trio.lowlevel.wait_task_rescheduled(self._withdraw)
+            return trio.lowlevel.cancel_shielded_checkpoint()  # noqa: ASYNC105
+        self.waiter = current_task()
+        return wait_task_rescheduled(self._withdraw)  # noqa: ASYNC105
+
+    async def raise_error(self) -> None:
         if self.error is not None:
             if isinstance(self.error, ClosedError):
                 await trio.lowlevel.checkpoint_if_cancelled()
@@ -92,13 +97,17 @@ class Letter(msgspec.Struct, eq=False):
             finally:
                 self.error = None  # Its traceback holds this frame, which holds the letter.
 
+    async def wait(self) -> None:
+        await self.answered()
+        await self.raise_error()
+
     async def watch(self) -> None:
         """Wait until the letter is answered. Cancelling leaves it on its way."""
         if not self.done:
             if self.waiter is not None:
                 raise trio.BusyResourceError("a pipeline is for one task. Open one for each")
-            self.waiter = trio.lowlevel.current_task()
-            await trio.lowlevel.wait_task_rescheduled(self._look_away)
+            self.waiter = current_task()
+            await wait_task_rescheduled(self._look_away)
 
     def _withdraw(self, raise_cancel: RaiseCancelT) -> Abort:
         if self.lane is not None and self.lane.withdraw(self):

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from queue import Empty, SimpleQueue
-from typing import Any, TypeVar, cast
+from typing import Any, Final, TypeVar, cast
 
 import msgspec
 import outcome
@@ -19,6 +19,8 @@ from .._errors import ClosedError
 
 K = TypeVar("K")
 T = TypeVar("T")
+
+_GIVE_WAY_SECONDS: Final = 0.00005
 
 
 class _Job(msgspec.Struct):
@@ -44,7 +46,7 @@ class Threads:
         self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
         self._threads: dict[threading.Thread, trio.Event] = {}
         self._closed = False
-        self._taken = threading.Lock()
+        self._taken = threading.Lock()  # released whenever a thread takes a job
 
     async def run(self, call: Callable[[], T]) -> T:
         """If cancelled, return at once, and leave the call to finish unheard."""
@@ -71,10 +73,18 @@ class Threads:
                 afterwards()
             await trio.lowlevel.cancel_shielded_checkpoint()
             return result.unwrap()
-        self._taken.acquire(blocking=False)
         self._submit(_Job(_call_each, call, trio.lowlevel.current_task(), afterwards))
-        self._taken.acquire(timeout=0.0003)
+        self.give_way()
         return cast(T, await trio.lowlevel.wait_task_rescheduled(lambda _: Abort.FAILED))
+
+    def give_way(self) -> None:
+        """If a call is waiting to start, let go of the GIL for a moment so that it can.
+
+        A busy event loop would keep the GIL for milliseconds, and the disk would idle meanwhile.
+        """
+        if not self._jobs.empty():
+            self._taken.acquire(blocking=False)
+            self._taken.acquire(timeout=_GIVE_WAY_SECONDS)
 
     async def aclose(self) -> None:
         """Finish the calls already made, and end the threads, even if cancelled."""
