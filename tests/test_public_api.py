@@ -14,10 +14,14 @@ ERRORS = """
 """
 DEFINING = "Aggregate Context Create Entity Migration Run RunOnce Send Timer Work register_type"
 RUNNING = """
-    Aggregates Committed Entities Failure Inspection Pipeline Recorded Runner Runners Runtime
+    Aggregates Committed Entities Failure Filter Inspection Match Page
+    Pipeline Recorded Runner Runners Runtime
     Statistics Suspension WorkStatus open_runtime
 """
-HANDLE = "discard inspect name open_pipeline read resume send suspended"
+HANDLE = """
+    count discard erase ids inspect name open_pipeline query read resume send sum suspended version
+    watch
+"""
 
 
 def test_the_public_names_are_these():
@@ -32,7 +36,7 @@ def test_nothing_else_looks_public():
 @pytest.mark.parametrize(
     ("cls", "members"),
     [
-        (wow.Runtime, "deploy statistics"),
+        (wow.Runtime, "compact deploy statistics"),
         (wow.Aggregates, f"{HANDLE} history"),
         (wow.Entities, f"{HANDLE} create"),
         (wow.Pipeline, "create flush send"),

@@ -1,5 +1,8 @@
 """Event-sourced aggregates and durable entities for Trio, with no server to run."""
 
+import importlib as _importlib
+import typing as _typing
+
 from ._codec import Migration, register_type
 from ._errors import (
     AlreadyExists,
@@ -29,6 +32,7 @@ from ._runtime.aggregates import Aggregates
 from ._runtime.entities import Entities
 from ._runtime.inspection import Inspection, Suspension, WorkStatus
 from ._runtime.pipeline import Failure, Pipeline
+from ._runtime.queries import Filter, Match, Page
 from ._runtime.runner import Runner, Runners
 from ._runtime.runtime import Runtime, Statistics
 
@@ -47,11 +51,14 @@ __all__ = [
     "Entities",
     "Entity",
     "Failure",
+    "Filter",
     "Inspection",
     "InvalidValueError",
+    "Match",
     "Migration",
     "NotFound",
     "OutcomeUnknown",
+    "Page",
     "Pipeline",
     "Recorded",
     "Rejected",
@@ -82,3 +89,16 @@ for _public in map(globals().get, __all__):
     if isinstance(_public, type) and issubclass(_public, WowError):
         _public.__module__ = __name__
 del _public
+
+
+if _typing.TYPE_CHECKING:
+    from . import aio as aio
+    from . import journal as journal
+    from . import query as query
+else:
+
+    def __getattr__(name: str) -> object:
+        """Subpackages load on first use, so that `import wow` stays quick."""
+        if name in ("aio", "journal", "query"):
+            return _importlib.import_module(f".{name}", __name__)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

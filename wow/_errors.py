@@ -64,7 +64,7 @@ class RequestReusedError(WowError):
     """This request id was already used for a different message."""
 
 
-class InvalidValueError(WowError):
+class InvalidValueError(WowError, ValueError):
     """A value could not be stored and read back unchanged, or is past a limit."""
 
 

@@ -31,6 +31,10 @@ def encode_name(what: str, name: str) -> bytes:
     raise InvalidValueError(f"{what} {problem}")
 
 
+def too_large() -> InvalidValueError:
+    return InvalidValueError(f"a change can be up to {MAX_CHANGE_BYTES:,} bytes, and this is more")
+
+
 def check_count(name: str, value: float, *, least: int = 1, unbounded: bool = False) -> None:
     if unbounded and value == math.inf:
         return

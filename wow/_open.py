@@ -2,8 +2,10 @@
 
 import math
 import random
+from collections.abc import Mapping
 from contextlib import AbstractAsyncContextManager
 from os import PathLike
+from types import MappingProxyType
 
 from ._runtime.options import Options
 from ._runtime.runtime import Runtime, run_on_store
@@ -20,6 +22,7 @@ def open_runtime(
     passivate: float = 30,
     drain: float = 10,
     partitions: int = 300,
+    renames: Mapping[str, str] = MappingProxyType({}),
     keep_receipts: float = 7 * 24 * 60 * 60,
     cache_bytes: int | float = 128 * 1024 * 1024,
     cache_count: int | float = math.inf,
@@ -43,6 +46,7 @@ def open_runtime(
         passivate: Idle seconds after which an activation passivates.
         drain: Seconds that leaving the block may take. With 0, every exit is a crash.
         partitions: Parts of the log. It is stored at the first open, and cannot change.
+        renames: New names for stored programs, by old name. One that holds nothing is passed over.
         keep_receipts: Seconds for which a retry is recognised. May be `math.inf`.
         cache_bytes: The estimated size of the cache of passivated states.
         cache_count: How many states that cache may hold.
@@ -65,6 +69,7 @@ def open_runtime(
         passivate=passivate,
         drain=drain,
         partitions=partitions,
+        renames=renames,
         keep_receipts=keep_receipts,
         cache_bytes=cache_bytes,
         cache_count=cache_count,

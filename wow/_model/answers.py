@@ -13,8 +13,9 @@ from .._errors import (
     RequestReusedError,
     WowError,
 )
+from .._limits import MAX_CHANGE_BYTES, too_large
+from .faults import already_exists, invalid, not_found
 from .program import AnyProgram
-from .step import already_exists, invalid, not_found
 
 REFUSALS: Final = (Rejected, NotFound, AlreadyExists)
 _REASONS: Final = {NotFound: "not found", AlreadyExists: "already exists"}
@@ -59,6 +60,8 @@ def record_refusal(
             raise InvalidValueError(f"its reason must be a str, got {type(refusal.reason)}")
         reason, _ = check_any(str(refusal.reason), {})
         details, reloaded = check_any(dict(refusal.details), program.classes)
+        if len(reason) + len(details) > MAX_CHANGE_BYTES:
+            raise too_large()
     except InvalidValueError as error:
         raise invalid(program, id, f"the rejection cannot be kept: {error}") from refusal
     assert isinstance(reloaded, dict)

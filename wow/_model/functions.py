@@ -3,10 +3,13 @@
 import collections.abc
 import functools
 import inspect
+import linecache
+import operator
 import secrets
+import sys
 import types
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from .._errors import DefinitionError
@@ -33,6 +36,8 @@ def result_annotation(function: Callable[..., object], role: str) -> object:
 
 
 def check_call(function: Callable[..., object], role: str, form: str) -> inspect.Signature:
+    if isinstance(function, operator.attrgetter):
+        return inspect.signature(lambda state: None)  # It has none of its own before Python 3.13.
     try:
         signature = inspect.signature(function)
         signature.bind(*form.split(", "))
@@ -55,6 +60,8 @@ def is_async(function: Callable[..., object]) -> bool:
 
 def source_of(function: Callable[..., object]) -> str:
     """Text that changes when the function, or anything else in its module, does."""
+    if isinstance(function, operator.attrgetter):
+        return repr(function)
     inner = _innermost(function)
     try:
         module, line = inspect.findsource(inner)
@@ -69,6 +76,11 @@ def source_and_constants_of(function: Callable[..., object]) -> str:
     cells = getattr(_innermost(function), "__closure__", None) or ()
     values = [cell.cell_contents for cell in cells]
     return source_of(function) + repr([it for it in values if isinstance(it, str | bytes | int)])
+
+
+def module_sources(classes: Iterable[type]) -> list[list[str]]:
+    modules = [sys.modules.get(name) for name in sorted({cls.__module__ for cls in classes})]
+    return [linecache.getlines(getattr(module, "__file__", None) or "") for module in modules]
 
 
 def _innermost(function: Callable[..., object]) -> Any:

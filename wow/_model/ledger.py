@@ -66,6 +66,7 @@ class Ledger(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
     life: str
     incarnations: int = 0
     work: Mapping[str, Entry] = {}
+    indexed: Mapping[str, bytes] = {}  # the id's sort key in each index
     held: tuple[Held, ...] = ()
     defect: Defect | None = None  # caused by the first of `held`
     # These two follow from the rest. They are kept because every message asks for them.

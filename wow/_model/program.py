@@ -3,7 +3,8 @@
 import hashlib
 from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, Generic, TypeVar, cast
+from types import MappingProxyType
+from typing import Any, Generic, TypeAlias, TypeVar, cast
 
 from .._codec import Codec, Migration
 from .._errors import DefinitionError, InvalidValueError
@@ -16,6 +17,9 @@ S = TypeVar("S")  # state
 C = TypeVar("C")  # what callers send
 E = TypeVar("E")  # event
 F = TypeVar("F")  # what an entity is created with
+
+Projections: TypeAlias = Mapping[str, Callable[[S], object]]
+_NONE: Projections[Any] = MappingProxyType({})
 
 
 class Program(Generic[S, C]):
@@ -34,6 +38,8 @@ class Program(Generic[S, C]):
         work: Callable[[S], Mapping[str, Work]] | None,
         react: Callable[[S, Any, Context], object] | None,
         view: Callable[[S], object] | None,
+        indexes: Projections[S],
+        topics: Projections[S],
         migrations: Sequence[Migration],
     ) -> None:
         encode_name("the name", name)
@@ -57,8 +63,27 @@ class Program(Generic[S, C]):
         self.reports = self._codec(
             react and functions.annotation(react, "react", "state, report, ctx", "report")
         )
-        if view is not None:
-            functions.check_call(view, "view", "state")
+        self.indexes = _check_projections("indexes", indexes)
+        self._topic_functions = _check_projections("topics", topics)
+        self.has_consequences = bool(work or indexes or topics)
+
+    def _finish(self, *state_code: object) -> None:
+        """Called once all annotated types are known. `state_code` is what a state depends on."""
+        self.views = self._result_codec(self.view, "view") if self.view else self.states
+        self.topics = {
+            name: (function, self._result_codec(function, f"topic {name!r}"))
+            for name, function in self._topic_functions.items()
+        }
+        migrations = [functions.source_and_constants_of(it.rewrite) for it in self.migrations]
+        self.state_code = _digest(self.states.shapes, migrations, *state_code)
+        self.index_code = ""
+        if self.indexes:
+            # An index may call a method of the state, so the state's own source counts too.
+            self.index_code = _digest(
+                self.state_code,
+                {name: functions.source_and_constants_of(it) for name, it in self.indexes.items()},
+                functions.module_sources(self.states.classes.values()),
+            )
 
     def __repr__(self) -> str:
         return f"<wow.{type(self).__name__} {self.name!r}>"
@@ -79,6 +104,12 @@ class Program(Generic[S, C]):
     def can_compare(self, digest: int) -> bool:
         """Whether a receipt's digest is of a message type that is still as it was then."""
         return any(self.codec_for(creating=flag).knows(digest) for flag in (False, True))
+
+    def _result_codec(self, function: Callable[[S], object], role: str) -> Codec[Any]:
+        kind = functions.result_annotation(function, role)
+        if kind in (object, Any):
+            return Codec(object, classes=self.classes, migrations=self.migrations)
+        return self._codec(kind)
 
     def _codec(self, kind: object, *, immutable: bool = False) -> Codec[Any]:
         codec: Codec[Any] = Codec(kind, immutable=immutable, migrations=self.migrations)
@@ -105,6 +136,8 @@ class Aggregate(Program[S, C], Generic[S, C, E]):
         work: Gives the timers, operations and sends that a state holds, by key.
         react: Gives the events that follow from what work reports.
         view: What the query server shows of a state.
+        indexes: Functions of the state whose values can be queried, by name.
+        topics: Functions of the state whose changes can be consumed, by name.
         migrations: Rewrites of stored values, oldest first.
         snapshot_version: Change it when ``evolve`` changes its meaning through another module.
 
@@ -123,6 +156,8 @@ class Aggregate(Program[S, C], Generic[S, C, E]):
         work: Callable[[S], Mapping[str, Work]] | None = None,
         react: Callable[[S, Any, Context], Sequence[E]] | None = None,
         view: Callable[[S], object] | None = None,
+        indexes: Projections[S] = _NONE,
+        topics: Projections[S] = _NONE,
         migrations: Sequence[Migration] = (),
         snapshot_version: int | str = 0,
     ) -> None:
@@ -136,6 +171,8 @@ class Aggregate(Program[S, C], Generic[S, C, E]):
                 work=work,
                 react=react,
                 view=view,
+                indexes=indexes,
+                topics=topics,
                 migrations=migrations,
             )
             self.decide = decide
@@ -159,15 +196,9 @@ class Aggregate(Program[S, C], Generic[S, C, E]):
             except InvalidValueError:
                 self.state_may_be_none = False
 
-        meaning = (
-            self.states.shapes,
-            self.events.shapes,
-            initial_json,
-            [functions.source_and_constants_of(it.rewrite) for it in self.migrations],
-            functions.source_of(evolve),
-            snapshot_version,
-        )
-        self.snapshot_code = hashlib.blake2b(repr(meaning).encode(), digest_size=12).hexdigest()
+            self._finish(
+                self.events.shapes, initial_json, functions.source_of(evolve), snapshot_version
+            )
 
 
 class Entity(Program[S, C], Generic[S, F, C]):
@@ -180,6 +211,8 @@ class Entity(Program[S, C], Generic[S, F, C]):
         work: Gives the timers, operations and sends that a state holds, by key.
         react: Gives the state after something that work reports.
         view: What the query server shows of a state.
+        indexes: Functions of the state whose values can be queried, by name.
+        topics: Functions of the state whose changes can be consumed, by name.
         migrations: Rewrites of stored values, oldest first.
 
     Raises:
@@ -195,6 +228,8 @@ class Entity(Program[S, C], Generic[S, F, C]):
         work: Callable[[S], Mapping[str, Work]] | None = None,
         react: Callable[[S, Any, Context], S] | None = None,
         view: Callable[[S], object] | None = None,
+        indexes: Projections[S] = _NONE,
+        topics: Projections[S] = _NONE,
         migrations: Sequence[Migration] = (),
     ) -> None:
         with _defining(name):
@@ -206,6 +241,8 @@ class Entity(Program[S, C], Generic[S, F, C]):
                 work=work,
                 react=react,
                 view=view,
+                indexes=indexes,
+                topics=topics,
                 migrations=migrations,
             )
             self.init = init
@@ -213,12 +250,26 @@ class Entity(Program[S, C], Generic[S, F, C]):
             self.flags: Codec[F] = self._codec(
                 functions.annotation(init, "init", "flags, ctx", "flags")
             )
+            self._finish()
 
     def codec_for(self, *, creating: bool) -> Codec[Any]:
         return self.flags if creating else self.messages
 
 
 AnyProgram = Aggregate[Any, Any, Any] | Entity[Any, Any, Any]
+
+
+def _check_projections(option: str, projections: Projections[S]) -> Projections[S]:
+    if not isinstance(projections, Mapping):
+        raise DefinitionError(f"{option} must map names to functions of the state")
+    for name, function in projections.items():
+        encode_name(f"a name in {option}", name)
+        functions.check_call(function, f"{option}[{name!r}]", "state")
+    return dict(projections)
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.blake2b(repr(parts).encode(), digest_size=12).hexdigest()
 
 
 @contextmanager

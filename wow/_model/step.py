@@ -6,13 +6,16 @@ program raises. The runtime and the test kit both run these functions.
 """
 
 import inspect
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Iterable, Mapping, Sequence
 from typing import Any, cast
 
 import msgspec
 
-from .._errors import AlreadyExists, DefectError, InvalidValueError, NotFound, Rejected
+from .._errors import DefectError, InvalidValueError, Rejected
+from .._limits import MAX_CHANGE_BYTES, too_large
+from . import derived
 from .context import Context
+from .faults import already_exists, call, defect, invalid, not_found
 from .ledger import Ledger, Standing
 from .program import Aggregate, AnyProgram, Entity
 from .reconcile import BrokenRule, reconcile
@@ -25,6 +28,8 @@ class Step(msgspec.Struct, gc=False):
     records: Sequence[bytes] = ()  # as they are stored
     state_json: bytes | None = None  # an entity's new state
     receipt: tuple[bytes, bytes] | None = None  # (request, body) for a message that was held
+    index_values: Mapping[str, bytes] | None = None  # the JSON of those that have changed
+    published: Sequence[tuple[str, bytes]] = ()  # topic, record
 
 
 def unborn(program: AnyProgram, life: str) -> Standing:
@@ -77,6 +82,20 @@ def react(program: AnyProgram, before: Standing, key: str, report: Any, ctx: Con
     return _become(program, before, result, ctx)
 
 
+def reindex(program: AnyProgram, before: Standing, ctx: Context) -> Step:
+    """Bring the index values up to date with the code, and change nothing else."""
+    if not before.version:
+        return Step(before)
+    ledger, values = derived.index(program, ctx.id, before.state, before.ledger)
+    return Step(Standing(before.version, before.state, ledger), index_values=values)
+
+
+def erase(program: AnyProgram, before: Standing, life: str) -> Step:
+    # The count goes on, so that a late report from the old life matches no work of the new one.
+    ledger = Ledger(life, incarnations=before.ledger.incarnations)
+    return Step(Standing(0, unborn(program, life).state, ledger))
+
+
 def fold(program: Aggregate[Any, Any, Any], id: str, state: Any, events: Iterable[Any]) -> Any:
     evolve = program.evolve
     try:
@@ -87,37 +106,6 @@ def fold(program: Aggregate[Any, Any, Any], id: str, state: Any, events: Iterabl
     except Exception as error:
         raise defect(program, id, "evolve", error) from error
     return state
-
-
-def call(program: AnyProgram, id: str, role: str, function: Callable[..., Any], *args: Any) -> Any:
-    """Call a function of the program that has no message to reject."""
-    try:
-        return function(*args)
-    except Exception as error:
-        raise defect(program, id, role, error) from error
-
-
-def defect(program: AnyProgram, id: str, role: str, error: Exception) -> DefectError:
-    problem = DefectError(
-        f"{program.at(id)}: {role} raised {error!r}. Nothing was stored. Fix the program, or "
-        "raise wow.Rejected where it takes a message that it means to refuse."
-    )
-    problem.__cause__ = error
-    return problem
-
-
-def invalid(program: AnyProgram, id: str, problem: object) -> InvalidValueError:
-    return InvalidValueError(f"{program.at(id)}: {str(problem).rstrip('.')}. Nothing was stored.")
-
-
-def not_found(program: AnyProgram, id: str) -> NotFound:
-    return NotFound(f"{program.at(id)} does not exist. Check the id, or create it first.")
-
-
-def already_exists(program: AnyProgram, id: str) -> AlreadyExists:
-    return AlreadyExists(
-        f"{program.at(id)} already exists. Use a new id, or the request id that created it."
-    )
 
 
 def _refusal_or_defect(program: AnyProgram, ctx: Context, role: str, error: Exception) -> Exception:
@@ -140,19 +128,24 @@ def _append(program: Aggregate[Any, Any, Any], before: Standing, result: Any, ct
         raise _not_events(program, ctx, result)
     if not result:
         return Step(before)
-    version = before.version
+    version, size = before.version, 0
     events, records = [], []
     try:
         for event in result:
             data, event = program.events.check(event)
             version += 1
             events.append(event)
-            records.append(seal(ctx, version, program.schema, data))
+            records.append(record := seal(ctx, version, program.schema, data))
+            size += len(record)
+            if size > MAX_CHANGE_BYTES:
+                raise too_large()
     except InvalidValueError as error:
         raise invalid(program, ctx.id, error) from None
     state = fold(program, ctx.id, before.state, events)
     step = Step(Standing(version, state, before.ledger), tuple(events), records)
-    return _follow(program, step, ctx) if program.work or before.ledger.work else step
+    if program.has_consequences or before.ledger.work or before.ledger.indexed:
+        return _follow(program, before, step, ctx)
+    return step
 
 
 def _not_events(program: AnyProgram, ctx: Context, result: object) -> DefectError:
@@ -172,10 +165,10 @@ def _become(program: Entity[Any, Any, Any], before: Standing, state: Any, ctx: C
     except InvalidValueError as error:
         raise invalid(program, ctx.id, error) from None
     after = Standing(before.version + 1, state, before.ledger)
-    return _follow(program, Step(after, state_json=state_json), ctx)
+    return _follow(program, before, Step(after, state_json=state_json), ctx)
 
 
-def _follow(program: AnyProgram, step: Step, ctx: Context) -> Step:
+def _follow(program: AnyProgram, before: Standing, step: Step, ctx: Context) -> Step:
     """Add to a step all that follows from its new state."""
     version, state, ledger = step.after.version, step.after.state, step.after.ledger
     wanted = call(program, ctx.id, "work", program.work, state) if program.work else {}
@@ -185,5 +178,13 @@ def _follow(program: AnyProgram, step: Step, ctx: Context) -> Step:
         raise invalid(program, ctx.id, error) from None
     except BrokenRule as error:
         raise DefectError(f"{program.at(ctx.id)}: {error}. Nothing was stored.") from None
+    if program.indexes or ledger.indexed:
+        ledger, step.index_values = derived.index(program, ctx.id, state, ledger)
     step.after = Standing(version, state, ledger)
+    if program.topics:
+        step.published = derived.publish(program, before, step.after, ctx)
+    size = len(step.state_json or b"") + sum(map(len, step.records))
+    size += sum(len(it.value) + len(it.unknown) for it in ledger.work.values())
+    if size + sum(len(record) for _, record in step.published) > MAX_CHANGE_BYTES:
+        raise invalid(program, ctx.id, too_large())
     return step

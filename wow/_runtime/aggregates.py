@@ -10,8 +10,9 @@ from trio.lowlevel import checkpoint_if_cancelled
 from .._errors import NotFound
 from .._limits import check_count, check_seconds
 from .._model.answers import FirstAnswer
+from .._model.faults import not_found
 from .._model.records import Committed, Recorded
-from .._model.step import fold, not_found
+from .._model.step import fold
 from . import loading
 from .handle import Handle
 

@@ -1,68 +1,147 @@
-"""The store's settings and its programs. A store knows a program only by its number."""
+"""The store's settings and its programs.
 
+A store knows a program only by its number, so renaming one moves a single row.
+"""
+
+from collections.abc import Mapping
+from itertools import count
 from typing import Any, Final
 
-import attrs
 import msgspec
+import trio
+from msgspec.structs import replace
 
 from .._errors import DefinitionError, StoreError
 from .._model.program import Aggregate, AnyProgram
 from .._stores.protocol import RowWrite
 from .committer import Committer
-from .layout import encode
+from .layout import PROGRAMS, RENAMED, SETTINGS, Listing, Settings, encode
 from .storage import Storage
 
 FORMAT: Final = 1  # of all rows, records and receipts that the runtime writes
-SETTINGS: Final = "settings"
-PROGRAMS: Final = "programs"
 
 
-class Settings(msgspec.Struct, frozen=True):
-    format: int
-    partitions: int
-
-
-class Listing(msgspec.Struct, frozen=True):
-    number: int
-    kind: str
-    shapes: dict[str, Any] = {}
-
-
-@attrs.define
 class Catalog:
-    _committer: Committer
-    programs: dict[str, Listing]
+    def __init__(self, storage: Storage, committer: Committer) -> None:
+        self._storage = storage
+        self._committer = committer
+        self._lock = trio.Lock()
+        self._settings = Settings(FORMAT, partitions=0)
+        self._retired: Mapping[str, str] = {}
+        self.programs: dict[str, Listing] = {}
+        self.renamed: dict[str, str] = {}  # each old name, and the name that it has now
 
-    @classmethod
-    async def open(cls, storage: Storage, committer: Committer, partitions: int) -> "Catalog":
-        stored = await storage.get(SETTINGS, b"store")
+    async def open(self, partitions: int, renames: Mapping[str, str]) -> None:
+        stored = await self._storage.get(SETTINGS, b"store")
         if stored is None:
-            await committer.write([(SETTINGS, b"store", encode(Settings(FORMAT, partitions)))])
+            await self._save(settings=Settings(FORMAT, partitions))
         else:
             _check_settings(msgspec.json.decode(stored), partitions)
-        programs = {
-            name.decode(): msgspec.json.decode(value, type=Listing)
-            async for page in storage.pages(PROGRAMS)
-            for name, value in page
-        }
-        return cls(committer, programs)
+            self._settings = msgspec.json.decode(stored, type=Settings)
+        self.programs = await self._read_space(PROGRAMS, Listing)
+        self.renamed = await self._read_space(RENAMED, str)
+        self._retired = renames
+        await self._rename(renames)
+
+    @property
+    def has_renames(self) -> bool:
+        return bool(self.renamed or self._retired)
+
+    def current_name(self, name: str) -> str:
+        name = self.renamed.get(name, name)
+        return self._retired.get(name, name)
 
     async def register(self, program: AnyProgram) -> Listing:
-        """Only one call may run at a time."""
-        kind = "aggregate" if isinstance(program, Aggregate) else "entity"
-        listing = self.programs.get(program.name)
-        if listing is None:
-            number = max((other.number for other in self.programs.values()), default=0) + 1
-            listing = Listing(number, kind)
-            rows: list[RowWrite] = [(PROGRAMS, program.name.encode(), encode(listing))]
-            await self._committer.write(rows)
-            self.programs[program.name] = listing
-        elif listing.kind != kind:
+        name, kind = program.name, "aggregate" if isinstance(program, Aggregate) else "entity"
+        if self.current_name(name) != name:
             raise DefinitionError(
-                f"program {program.name!r} is stored as an {listing.kind}, and cannot become an "
-                f"{kind}. Give the new program a name of its own."
+                f"program {name!r} has been renamed. Deploy it as {self.current_name(name)!r}."
             )
-        return listing
+        async with self._lock:
+            numbers = count(self._settings.next_log)
+            stored = self.programs.get(name)
+            listing = stored or Listing(
+                next(numbers), kind, next(numbers), index_code=program.index_code
+            )
+            if listing.kind != kind:
+                raise DefinitionError(
+                    f"program {name!r} is stored as an {listing.kind}, and cannot become an "
+                    f"{kind}. Give the new program a name of its own."
+                )
+            new_topics = {it: next(numbers) for it in program.topics if it not in listing.topics}
+            listing = replace(listing, topics=listing.topics | new_topics)
+            if listing.index_code != program.index_code:
+                listing = replace(listing, index_code=None)
+            if listing != stored:
+                settings = replace(self._settings, next_log=next(numbers))
+                await self._save(settings=settings, programs={name: listing})
+            return listing
+
+    async def amend(self, name: str, **changes: Any) -> None:
+        async with self._lock:
+            await self._save(programs={name: replace(self.programs[name], **changes)})
+
+    async def _rename(self, renames: Mapping[str, str]) -> None:
+        programs: dict[str, Listing | None] = {}
+        for old, new in renames.items():
+            if old not in self.programs:
+                continue
+            programs[old] = None
+            rival = programs.get(new) or self.programs.get(new)
+            if rival is None or not await self._holds_data(rival):
+                programs[new] = self.programs[old]
+            elif await self._holds_data(self.programs[old]):
+                raise DefinitionError(
+                    f"renames: {old!r} cannot become {new!r}, because data is stored under both. "
+                    "Nothing was changed. Choose a name that holds nothing."
+                )
+        if programs:
+            moved = {old: new for old, new in renames.items() if old in programs}
+            renamed = {old: moved.get(new, new) for old, new in self.renamed.items()} | moved
+            await self._save(
+                programs=programs,
+                renamed={
+                    old: None if old in moved.values() else new for old, new in renamed.items()
+                },
+            )
+
+    async def _holds_data(self, listing: Listing) -> bool:
+        storage = self._storage
+        spaces = await storage.read(storage.store.spaces)
+        return any(space.startswith(f"{listing.number}/") for space in spaces) or bool(
+            await storage.read(storage.store.stream_ids, listing.number, "", 1)
+        )
+
+    async def _save(
+        self,
+        *,
+        settings: Settings | None = None,
+        programs: Mapping[str, Listing | None] | None = None,
+        renamed: Mapping[str, str | None] | None = None,
+    ) -> None:
+        """Write these in one commit, and then to memory. None removes a name."""
+        tables: list[tuple[str, dict[str, Any], Mapping[str, object]]] = [
+            (PROGRAMS, self.programs, programs or {}),
+            (RENAMED, self.renamed, renamed or {}),
+        ]
+        rows: list[RowWrite] = [(SETTINGS, b"store", encode(settings))] if settings else []
+        for space, _, changes in tables:
+            rows += [
+                (space, k.encode(), None if v is None else encode(v)) for k, v in changes.items()
+            ]
+        await self._committer.write(rows)
+        self._settings = settings or self._settings
+        for _, table, changes in tables:
+            table.update(changes)
+            for name in [name for name, value in changes.items() if value is None]:
+                del table[name]
+
+    async def _read_space(self, space: str, kind: type) -> dict[str, Any]:
+        return {
+            name.decode(): msgspec.json.decode(value, type=kind)
+            async for page in self._storage.pages(space)
+            for name, value in page
+        }
 
 
 def _check_settings(stored: dict[str, int], partitions: int) -> None:

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 import trio
 
 from .._errors import Suspended, VersionConflict, WowError
-from .._limits import MAX_CHANGE_BYTES
 from .._model import answers, chores
 from .._model.context import Context
 from .._model.ledger import Standing
-from .._model.step import Step, invalid, take, take_async
+from .._model.step import Step, take, take_async
 from .._stores.protocol import Change, Receipt, RowWrite
+from .layout import encode
 from .letter import Letter
 
 if TYPE_CHECKING:
@@ -95,8 +95,13 @@ def _accept(lane: "Lane", letter: Letter, before: Standing, step: Step) -> None:
     if after.ledger is not before.ledger or step.state_json is not None:
         rows = lane.deployment.spaces.rows_for(lane.deployment.program, lane.id, before, step)
         values = [*values, *(value for _, _, value in rows if value)]
-    if len(values) != 1 or len(values[0]) > lane.kernel.plain_change_bytes:
-        _check_size(lane, values)
+    published: Sequence[tuple[int, bytes]] = ()
+    if step.published:
+        published = [(lane.deployment.listing.topics[name], body) for name, body in step.published]
+        values = [*values, *(body for _, body in published)]
+    for value in values:
+        if len(value) > lane.kernel.options.large_value_chars:
+            _warn_if_large(lane, value)
     if request is not None:
         body = answers.record_acceptance(letter.digest, after.version, len(step.events))
         receipt = _remember(lane, request, body, letter.keep_receipt)
@@ -110,12 +115,16 @@ def _accept(lane: "Lane", letter: Letter, before: Standing, step: Step) -> None:
             request,
             receipt,
             rows,
+            published,
         )
     letter.step = step
     lane.decided = after
 
 
 def _do_chore(lane: "Lane", letter: Letter, before: Standing, step: Step) -> None:
+    if letter.erases:
+        _erase(lane, letter, before, step)
+        return
     _accept(lane, letter, before, step)
     if step.receipt is not None:
         request, body = step.receipt
@@ -127,12 +136,21 @@ def _do_chore(lane: "Lane", letter: Letter, before: Standing, step: Step) -> Non
         _change_of(lane, letter).releases = [(letter.release, expires)]
 
 
+def _erase(lane: "Lane", letter: Letter, before: Standing, step: Step) -> None:
+    deployment, change = lane.deployment, _change_of(lane, letter)
+    change.erases = [deployment.number, *deployment.listing.topics.values()]
+    change.rows = deployment.spaces.rows_to_erase(lane.id, before.ledger)
+    if before.version:
+        change.records = [(deployment.listing.erasures, encode(lane.id))]
+    letter.step, lane.decided = step, step.after
+
+
 def _refuse(lane: "Lane", letter: Letter, before: Standing, ctx: Context, error: WowError) -> None:
     program = lane.deployment.program
     if isinstance(error, answers.REFUSALS):
         try:
             body, letter.error = answers.record_refusal(program, lane.id, letter.digest, error)
-            _check_size(lane, [body])
+            _warn_if_large(lane, body)
         except WowError as unstorable:
             error = unstorable
         else:
@@ -164,15 +182,9 @@ def _change_of(lane: "Lane", letter: Letter) -> Change:
     return letter.change
 
 
-def _check_size(lane: "Lane", values: Sequence[bytes]) -> None:
-    size = sum(map(len, values))
-    if size <= lane.kernel.plain_change_bytes:
-        return
-    if size > MAX_CHANGE_BYTES:
-        problem = f"a change can be up to {MAX_CHANGE_BYTES:,} bytes, and this is {size:,}"
-        raise invalid(lane.deployment.program, lane.id, problem)
+def _warn_if_large(lane: "Lane", value: bytes) -> None:
     large = lane.kernel.options.large_value_chars
-    if any(len(value) > large and len(value.decode()) > large for value in values):
+    if len(value.decode()) > large:
         lane.warn_once(
             "%s stores a value of over %s characters (large_value_chars), which is slow to write "
             "and to load. Keep large data elsewhere, and refer to it.",

@@ -2,9 +2,11 @@
 
 import contextvars
 import logging
+import math
 import reprlib
-from collections.abc import Awaitable, Callable
-from typing import Any, Final
+from collections.abc import Awaitable, Callable, Sequence
+from operator import length_hint
+from typing import Any, Final, cast
 from zlib import crc32
 
 import trio
@@ -13,36 +15,45 @@ from .._errors import Busy, ClosedError, InvalidValueError, WowError
 from .._limits import check_count, check_seconds, encode_name
 from .._model.answers import request_key
 from .._model.context import Context
+from .._model.faults import invalid
 from .._model.ledger import Ledger, Standing
 from .._model.program import Aggregate, AnyProgram
-from .._model.step import Step, invalid
+from .._model.step import Step
 from . import loading
+from .indexes import Indexes
 from .kernel import Kernel
 from .lane import INSIDE_A_LANE, Lane
-from .layout import Spaces, due_key
+from .layout import Listing, Spaces, due_key
 from .letter import Chore, Letter
 from .runner import RunnerTable
+from .watching import StandingWatch, Watchers
 
 logger = logging.getLogger("wow")
 
 _RETRY_SECONDS: Final = 30
+_LOADS_AT_ONCE: Final = 256
 
 
 class Deployment:
     def __init__(
-        self, kernel: Kernel, program: AnyProgram, number: int, runners: RunnerTable
+        self, kernel: Kernel, program: AnyProgram, listing: Listing, runners: RunnerTable
     ) -> None:
         self.kernel = kernel
         self.program = program
-        self.number = number
+        self.listing = listing
+        self.number = listing.number
         self.runners = runners
-        self.spaces = Spaces(number)
+        self.spaces = Spaces(listing.number)
         self.lanes: dict[str, Lane] = {}
         # A token for each read from the store under way. An activation voids it, since what the
         # read brings back may then be too old to cache.
         self.cold_reads: dict[str, object] = {}
         self._context = contextvars.copy_context()
         self._retrying = False
+        self.watchers = Watchers()
+        self.indexes = Indexes(self, whole=listing.index_code == program.index_code)
+        sourced = isinstance(program, Aggregate)
+        self.first_snapshot_due = kernel.options.snapshot_every if sourced else math.inf
 
     @property
     def aggregate(self) -> Aggregate[Any, Any, Any]:
@@ -130,10 +141,19 @@ class Deployment:
             raise self._busy(id, f"the runtime holds {kernel.in_flight:,} messages (max_in_flight)")
         return lane or kernel.activations.activate(self, id)
 
-    def nudge(self, id: str, chore: Chore | None = None, *, starts_work: bool = False) -> Letter:
+    def nudge(
+        self,
+        id: str,
+        chore: Chore | None = None,
+        *,
+        starts_work: bool = False,
+        erases: bool = False,
+    ) -> Letter:
         """Have an id's lane catch up with what is due, and then do a chore if there is one."""
         lane = self.lanes.get(id) or self.kernel.activations.activate(self, id)
-        return Letter(lane, chore=chore or _do_nothing, starts_work=starts_work).post()
+        return Letter(
+            lane, chore=chore or _do_nothing, starts_work=starts_work, erases=erases
+        ).post()
 
     def check_id(self, id: str) -> str:
         """The id as a plain string, if it is within the limits."""
@@ -156,17 +176,44 @@ class Deployment:
             "would deadlock. Return a wow.Send from the program's work instead."
         )
 
+    def standing_in_memory(self, id: str) -> Standing | None:
+        lane = self.lanes.get(id)
+        memory = lane.memory if lane else self.kernel.activations.cache.peek((self.number, id))
+        return None if memory is None else memory.standing
+
     async def standing(self, id: str) -> Standing:
         """Where the id stands as committed. It never waits for the lane, or activates the id."""
-        kernel, id = self.kernel, self.check_id(id)
+        id = self.check_id(id)
         await trio.lowlevel.checkpoint()
         self.check_readable(id)
-        lane = self.lanes.get(id)
-        memory = lane.memory if lane else kernel.activations.cache.peek((self.number, id))
-        if memory is not None:
-            return memory.standing
-        token = object()
-        if lane is None:
+        return self.standing_in_memory(id) or await self._read_cold(id)
+
+    async def standings(self, ids: Sequence[str]) -> list[Standing]:
+        """`standing` for many ids, with the loads of those not in memory made together."""
+        found = {id: self.standing_in_memory(self.check_id(id)) for id in ids}
+        cold = iter([id for id, standing in found.items() if standing is None])
+        failures: list[WowError] = []
+
+        async def read_cold() -> None:
+            try:
+                for id in cold:
+                    found[id] = await self.standing(id)
+            except WowError as error:
+                failures.append(error)
+
+        async with trio.open_nursery() as nursery:
+            for _ in range(min(length_hint(cold), _LOADS_AT_ONCE)):
+                nursery.start_soon(read_cold)
+        if failures:
+            raise failures[0]
+        return cast(list[Standing], [found[id] for id in ids])
+
+    def watch(self, id: str) -> StandingWatch:
+        return StandingWatch(self, id)
+
+    async def _read_cold(self, id: str) -> Standing:
+        kernel, token = self.kernel, object()
+        if id not in self.lanes:
             self.cold_reads[id] = token
         try:
             memory, _ = await loading.load(self, id)

@@ -1,22 +1,26 @@
 """What the handles of aggregates and of entities have in common."""
 
-from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, aclosing
 from functools import partial
-from typing import Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, TypeVar, Unpack
 
 import trio
 
 from .._errors import Withdrawn
 from .._limits import check_count
-from .._model import chores
+from .._model import chores, step
+from .._model.faults import not_found
 from .._model.ledger import Standing
-from .._model.step import not_found
+from . import queries
 from .deployment import Deployment
+from .indexes import id_pages
 from .inspection import Inspection, inspect_ledger
 from .lane import INSIDE_A_LANE
 from .letter import Chore, Letter
 from .pipeline import Failure, Pipeline, open_pipeline
+from .queries import Filter, Page
+from .watching import StateWatch
 
 S = TypeVar("S")
 C = TypeVar("C")
@@ -49,6 +53,76 @@ class Handle(Generic[S, C]):
         """
         check_count("window", window)
         return open_pipeline(self._deployment, window, on_failure)
+
+    async def version(self, id: str) -> int:
+        """An aggregate's count of events, or an entity's of steps. It is 0 if the id is new."""
+        return (await self._deployment.standing(id)).version
+
+    def watch(self, id: str) -> AsyncIterator[S]:
+        """The committed state, and then each different one. A slow reader skips to the latest.
+
+        It waits for an id that does not exist yet, and needs no closing.
+
+        Raises:
+            NotFound: The id was erased.
+            ClosedError: The runtime was closed.
+        """
+        return StateWatch(self._deployment.watch(id))
+
+    async def ids(self, *, after: str = "", limit: int = 1000) -> list[str]:
+        """The ids that follow ``after``, in order."""
+        check_count("limit", limit)
+        ids: list[str] = []
+        async with aclosing(id_pages(self._deployment, after, min(limit, 1000))) as pages:
+            async for page in pages:
+                ids += page
+                if len(ids) >= limit:
+                    break
+        return ids[:limit]
+
+    async def query(
+        self,
+        index: str,
+        *,
+        descending: bool = False,
+        limit: int = 100,
+        after: str | None = None,
+        **filter: Unpack[Filter],
+    ) -> Page[S]:
+        """A page of the ids whose value in an index passes a `Filter`, by value and then by id.
+
+        While the index is being rebuilt, this waits.
+        """
+        return await queries.query(self._deployment, index, filter, descending, limit, after)
+
+    async def count(self, index: str, **filter: Unpack[Filter]) -> int:
+        """How many ids pass a `Filter`."""
+        return await queries.count(self._deployment, index, filter)
+
+    async def sum(self, index: str, **filter: Unpack[Filter]) -> Any:
+        """The sum of the values that pass a `Filter`, or of their last items if they are tuples."""
+        return await queries.total(self._deployment, index, filter)
+
+    async def erase(self, id: str, *, compact: bool = True) -> bool:
+        """Remove an id for good, with all that is stored for it, and say whether it existed.
+
+        Its running operations are cancelled, and consumers are told. The id can be used afresh.
+
+        Args:
+            compact: Also rewrite the store's files, so that its bytes are gone. That is slow, so
+                to erase many, pass False and call `Runtime.compact` once.
+        """
+        await trio.lowlevel.checkpoint_if_cancelled()
+        id, deployment = self._check_chore(id), self._deployment
+        program, kernel = deployment.program, deployment.kernel
+        letter = deployment.nudge(
+            id, lambda before, _: step.erase(program, before, kernel.new_life()), erases=True
+        )
+        await letter.wait()
+        if compact:
+            await kernel.storage.write(kernel.storage.store.compact)
+        assert letter.before is not None
+        return bool(letter.before.version)
 
     async def inspect(self, id: str) -> Inspection:
         """The id's work, with its failures, and its suspension if it has one."""

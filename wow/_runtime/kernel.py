@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 import trio
 
 from .._errors import ClosedError, Withdrawn, WowError
-from .._limits import MAX_CHANGE_BYTES
 from .._stores.protocol import Receipt, RequestKey
 from .activations import Activations
 from .bell import Bell
+from .catalog import Catalog
 from .clock import Clock
 from .committer import Committer, copy_of
 from .loading import fetch_all
@@ -34,7 +34,6 @@ class Kernel:
         self.clock = clock
         self._entropy = entropy
         self.fetch_all = partial(fetch_all, storage.store)
-        self.plain_change_bytes = min(options.large_value_chars, MAX_CHANGE_BYTES)
         self.deployments: dict[str, Deployment] = {}
         self.in_flight = 0
         self.refused = 0
@@ -43,6 +42,7 @@ class Kernel:
         self.progress = Bell()  # rung, during a drain, whenever something has finished
 
         self.committer = Committer(storage, clock)
+        self.catalog = Catalog(storage, self.committer)
         self.activations = Activations(self)
         self.snapshotter = Snapshotter(self.committer, options.snapshot_every)
         self.waker = Waker(self)
@@ -66,7 +66,7 @@ class Kernel:
         return f"{self._entropy.getrandbits(96):024x}"
 
     def deployment_named(self, name: str) -> "Deployment | None":
-        return self.deployments.get(name)
+        return self.deployments.get(self.catalog.current_name(name))
 
     async def find_receipts(self, keys: Sequence[RequestKey]) -> list[Receipt | None]:
         return await self.storage.loader.batched(self._find_receipts, (keys, self.clock.seconds()))
@@ -75,6 +75,13 @@ class Kernel:
         self.nursery = nursery
         nursery.start_soon(self.committer.run, name="wow committer")
         await nursery.start(self._run_services, name="wow services")
+        self.committer.position = await self.storage.read(self.storage.store.last_position)
+        await self.catalog.open(self.options.partitions, self.options.renames)
+
+    def close(self) -> None:
+        self.closed = True
+        for deployment in self.deployments.values():
+            deployment.watchers.wake_all()
 
     async def drain(self) -> None:
         """Refuse new messages, and finish those taken and any `RunOnce`, for a limited time."""

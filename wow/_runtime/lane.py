@@ -85,7 +85,8 @@ class Lane:
             kernel.activations.idle.pop(self, None)
         self.unanswered += 1
         kernel.in_flight += 1
-        if not self._has_task and decided is not None and (not self._awaits or letter.chore):
+        waits = letter.erases if letter.chore else self._awaits
+        if decided is not None and not self._has_task and not waits:
             now, due = kernel.clock.now(), decided.ledger.due
             if due is None or due > now:
                 self._step(letter, decided, now)
@@ -126,6 +127,8 @@ class Lane:
             memory.standing = after = step.after
             if after.ledger is not ledger or letter.chore is not None:
                 self.deployment.follow_work(self, ledger, force=letter.starts_work)
+            if self.deployment.watchers.waiting:
+                self.deployment.watchers.wake(self.id)
             if step.events and after.version >= memory.snapshot_due:
                 self.kernel.snapshotter.want(self.deployment, self.id, memory)
         if len(memory.recent) > 2 * (_RECENT_REQUESTS + self.unanswered):
@@ -222,6 +225,8 @@ class Lane:
                 kernel.in_flight += 1
                 chore = partial(chores.handle_due, self.deployment.program)
                 self._step(Letter(self, chore=chore), before, now)
+            elif letter.erases:
+                await self._erase(letter)
             elif not self._awaits or letter.chore:
                 del self._queue[letter]
                 self._step(letter, before, now)
@@ -247,6 +252,20 @@ class Lane:
         if self._deciding is not None:
             self._deciding = None
             self.kernel.committer.stage(letter)
+
+    async def _erase(self, letter: Letter) -> None:
+        await self.kernel.committer.flush()
+        if next(iter(self._queue), None) is not letter:
+            return  # It was withdrawn, or a rewind has put others ahead of it.
+        assert self.memory is not None and self.decided is not None
+        del self._queue[letter]
+        self.kernel.snapshotter.forget(self.deployment, self.id)
+        self._step(letter, self.decided, self.kernel.clock.now())
+        await self.kernel.committer.flush()
+        self.memory.recent = {}
+        self.memory.snapshot_due = self.deployment.first_snapshot_due
+        for waiting in self._queue:
+            waiting.stored_receipt = None
 
     async def _load(self) -> None:
         letters, requests = self._unchecked_requests()

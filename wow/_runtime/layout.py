@@ -1,5 +1,6 @@
 """Where a program's rows are kept in the store, and what is in them."""
 
+from collections.abc import Mapping
 from datetime import datetime, timedelta
 from typing import Final
 
@@ -10,9 +11,29 @@ from .._model.program import AnyProgram, Entity
 from .._model.step import Step
 from .._stores.protocol import RowWrite
 
+SETTINGS: Final = "settings"
+PROGRAMS: Final = "programs"  # by name
+RENAMED: Final = "renamed"  # by old name
+
 PRESENT: Final = b"1"
 _TIME_BYTES: Final = 8
 _MICROSECOND: Final = timedelta(microseconds=1)
+
+
+class Settings(msgspec.Struct, frozen=True):
+    format: int
+    partitions: int
+    next_log: int = 1
+
+
+class Listing(msgspec.Struct, frozen=True):
+    """A program in the catalog."""
+
+    number: int  # of its spaces, and of its log of events
+    kind: str
+    erasures: int  # the log of the ids that were erased, until every consumer has been told
+    topics: dict[str, int] = {}  # the log of each topic that it has ever had
+    index_code: str | None = None  # what its indexes were built by; None during a rebuild
 
 
 class Head(msgspec.Struct, gc=False, omit_defaults=True):
@@ -36,7 +57,7 @@ decode_snapshot: Final = msgspec.json.Decoder(Snapshot).decode
 
 
 class Spaces:
-    """The spaces of the program with a given number. All are keyed by id, except `due`."""
+    """The spaces of the program with a given number. All are keyed by id, except `due` and the indexes."""
 
     def __init__(self, number: int) -> None:
         self.heads = f"{number}/heads"
@@ -44,17 +65,36 @@ class Spaces:
         self.due = f"{number}/due"  # keyed by `due_key`
         self.under_way = f"{number}/under_way"
         self.suspended = f"{number}/suspended"
+        self._indexes = f"{number}/index/"
+
+    def index(self, name: str) -> str:
+        """Keyed by sort key and then id, and holding `[id, value]`."""
+        return self._indexes + name
 
     def rows_for(
         self, program: AnyProgram, id: str, before: Standing, step: Step
     ) -> list[RowWrite]:
         """The rows that change in a step."""
         key, after = id.encode(), step.after
-        old, new = before.ledger, after.ledger
-        head = Head(after.version, new, program.schema)
+        head = Head(after.version, after.ledger, program.schema)
         if isinstance(program, Entity) and after.version:
             head.state = msgspec.Raw(step.state_json or program.states.encode(after.state))
         rows: list[RowWrite] = [(self.heads, key, encode(head))]
+        if after.ledger is not before.ledger:
+            rows += self._rows_from_ledger(id, before.ledger, after.ledger, step.index_values or {})
+        return rows
+
+    def rows_to_erase(self, id: str, ledger: Ledger) -> list[RowWrite]:
+        rows: list[RowWrite] = [
+            (space, id.encode(), None) for space in (self.heads, self.snapshots)
+        ]
+        return rows + self._rows_from_ledger(id, ledger, Ledger(""), {})
+
+    def _rows_from_ledger(
+        self, id: str, old: Ledger, new: Ledger, index_values: Mapping[str, bytes]
+    ) -> list[RowWrite]:
+        key = id.encode()
+        rows: list[RowWrite] = []
         if old.due != new.due:
             if old.due is not None:
                 rows.append((self.due, due_key(old.due, id), None))
@@ -64,6 +104,13 @@ class Spaces:
             rows.append((self.under_way, key, PRESENT if new.under_way else None))
         if old.defect is not new.defect:
             rows.append((self.suspended, key, PRESENT if new.defect else None))
+        for name, sort_key in old.indexed.items():
+            if new.indexed.get(name) != sort_key:
+                rows.append((self.index(name), sort_key + key, None))
+        for name, value in index_values.items():
+            rows.append(
+                (self.index(name), new.indexed[name] + key, encode((id, msgspec.Raw(value))))
+            )
         return rows
 
 

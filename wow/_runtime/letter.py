@@ -44,6 +44,7 @@ class Letter(msgspec.Struct, eq=False):
 
     chore: Chore | None = None  # in place of a message
     release: RequestKey | None = None  # the receipt that this chore is the last to need
+    erases: bool = False  # It must be the only letter of its lane in its commit.
     starts_work: bool = False  # even if the runtime has its fill of operations
 
     looked_up: bool = False

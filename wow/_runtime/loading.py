@@ -1,6 +1,5 @@
 """Reading an id back from the store: its head, its snapshot, and the events since."""
 
-import math
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Final
@@ -8,13 +7,14 @@ from typing import TYPE_CHECKING, Any, Final
 import msgspec
 
 from .._errors import CorruptStoreError, DefinitionError, InvalidValueError
-from .._model.ledger import Standing
+from .._model.ledger import Ledger, Standing
 from .._model.program import Aggregate
 from .._model.reconcile import load_stored
 from .._model.records import Recorded, open_events, open_records
 from .._model.step import fold, unborn
 from .._stores.protocol import Receipt, Store, Stream
 from .cache import Memory
+from .catalog import Catalog
 from .layout import Head, Snapshot, decode_head, decode_snapshot
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ def fetch_all(store: Store, fetches: list[Fetch]) -> list[Fetch]:
     ranges = []
     for fetch, row in zip(sourced, rows, strict=True):
         snapshot = decode_snapshot(row) if row else None
-        if snapshot is not None and snapshot.code == fetch.deployment.aggregate.snapshot_code:
+        if snapshot is not None and snapshot.code == fetch.deployment.aggregate.state_code:
             fetch.snapshot = snapshot
         after = fetch.snapshot.version if fetch.snapshot else 0
         ranges.append((fetch.deployment.number, fetch.id, after, _FIRST_PAGE))
@@ -78,12 +78,12 @@ async def load(
     await kernel.storage.loader.batched(kernel.fetch_all, fetch)
     head = fetch.head
     standing = unborn(program, kernel.new_life())
-    ledger = head.ledger if head else standing.ledger
-    snapshot_due = math.inf
+    ledger = _with_current_names(kernel.catalog, head.ledger) if head else standing.ledger
+    snapshot_due = deployment.first_snapshot_due
     try:
         if isinstance(program, Aggregate):
             start, length, state = await _replay(deployment, fetch, version)
-            snapshot_due = start + kernel.options.snapshot_every
+            snapshot_due += start
             standing = Standing(length, state, ledger)
         elif head is not None:
             state = load_stored(program.states, head.state, head.schema) if head.version else None
@@ -135,6 +135,16 @@ async def _read_page(deployment: "Deployment", id: str, after: int, limit: float
     threads = storage.loader if limit <= _FIRST_PAGE else storage.readers
     wanted = (deployment.number, id, min(after, _MAX_VERSION), int(min(limit, _PAGE)))
     return await threads.batched(storage.store.streams, wanted)
+
+
+def _with_current_names(catalog: Catalog, ledger: Ledger) -> Ledger:
+    if not catalog.has_renames:
+        return ledger
+    for key, entry in ledger.work.items():
+        if entry.receiver is not None:
+            name, id = entry.receiver
+            ledger = ledger.amend(key, receiver=(catalog.current_name(name), id))
+    return ledger
 
 
 def _misfit(deployment: "Deployment", id: str, error: InvalidValueError) -> DefinitionError:

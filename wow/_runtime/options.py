@@ -1,17 +1,33 @@
 """The options of a runtime, checked."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 import attrs
 
-from .._limits import check_count, check_seconds
+from .._limits import check_count, check_seconds, encode_name
 
 
 def _option(check: Callable[..., None], **limits: object) -> Any:
     check = partial(check, **limits)
     return attrs.field(validator=lambda _, field, value: check(field.name, value))
+
+
+def _checked_renames(renames: Mapping[str, str]) -> Mapping[str, str]:
+    if not isinstance(renames, Mapping):
+        raise TypeError(f"renames must map old names to new ones, got {renames!r}")
+    for old, new in renames.items():
+        encode_name("renames: an old name", old)
+        encode_name("renames: a new name", new)
+        if old == new:
+            raise ValueError(f"renames: {old!r} is mapped to itself. Leave it out")
+        if new in renames:
+            raise ValueError(
+                f"renames: {new!r} is both an old name and a new one. Map each old name straight "
+                "to the latest"
+            )
+    return dict(renames)
 
 
 @attrs.frozen(kw_only=True)
@@ -32,3 +48,4 @@ class Options:
     large_value_chars: float = _option(check_count, unbounded=True)
     max_operations: int = _option(check_count)
     retry: float = _option(check_seconds, zero=False)
+    renames: Mapping[str, str] = attrs.field(factory=dict, converter=_checked_renames)

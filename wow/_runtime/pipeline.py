@@ -9,8 +9,8 @@ import attrs
 import trio
 
 from .._errors import InvalidValueError
+from .._model.faults import invalid
 from .._model.program import Entity
-from .._model.step import invalid
 from .deployment import Deployment
 from .letter import Letter
 

@@ -14,7 +14,6 @@ from .._model.program import Aggregate, AnyProgram, Entity
 from .._nursery import open_service_nursery
 from .._stores.protocol import Store
 from .aggregates import Aggregates
-from .catalog import Catalog
 from .clock import current_clock
 from .deployment import Deployment
 from .entities import Entities
@@ -56,9 +55,8 @@ class Statistics:
 class Runtime:
     """Runs programs on one store. `open_runtime` gives it."""
 
-    def __init__(self, kernel: Kernel, catalog: Catalog) -> None:
+    def __init__(self, kernel: Kernel) -> None:
         self._kernel = kernel
-        self._catalog = catalog
         self._deploying = trio.Lock()
 
     @overload
@@ -92,8 +90,10 @@ class Runtime:
             deployment = kernel.deployments.get(program.name)
             if deployment is None:
                 runners = RunnerTable(program, operations)
-                listing = await self._catalog.register(program)
-                deployment = Deployment(kernel, program, listing.number, runners)
+                listing = await kernel.catalog.register(program)
+                if not kernel.is_open:
+                    raise kernel.why_closed(f"program {program.name!r}")
+                deployment = Deployment(kernel, program, listing, runners)
                 kernel.deployments[program.name] = deployment
                 deployment.start()
             elif deployment.program is not program or deployment.runners.given != operations:
@@ -102,6 +102,12 @@ class Runtime:
                     "is already deployed. Use the handle from that deploy, or another name."
                 )
         return Aggregates(deployment) if isinstance(program, Aggregate) else Entities(deployment)
+
+    async def compact(self) -> None:
+        """Rewrite the store's files without what was erased or replaced. Commits wait meanwhile."""
+        await trio.lowlevel.checkpoint_if_cancelled()
+        storage = self._kernel.storage
+        await storage.write(storage.store.compact)
 
     def statistics(self) -> Statistics:
         """Counts that help with tuning and debugging. It does no I/O."""
@@ -133,8 +139,6 @@ async def run_on_store(
         try:
             async with open_service_nursery(wind_down=kernel.drain) as nursery:
                 await kernel.start(nursery)
-                kernel.committer.position = await storage.read(storage.store.last_position)
-                catalog = await Catalog.open(storage, kernel.committer, options.partitions)
-                yield Runtime(kernel, catalog)
+                yield Runtime(kernel)
         finally:
-            kernel.closed = True
+            kernel.close()
