@@ -115,6 +115,13 @@ class Codec(Generic[T]):
         except _FAILURES as failure:
             raise self._invalid(failure) from failure.__cause__
 
+    def upgrade(self, plain: Any, schema: int) -> Any:
+        """Decoded JSON as today's code would have written it."""
+        try:
+            return self._migrate(plain, schema)
+        except _FAILURES as failure:
+            raise self._invalid(failure) from failure.__cause__
+
     def _migrate(self, plain: object, schema: int) -> object:
         if not 0 <= schema <= self._schema:
             raise Misfit(

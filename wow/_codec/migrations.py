@@ -45,6 +45,18 @@ class Migration:
         return cls(rewrite)
 
     @classmethod
+    def remove_field(cls, type_name: str, name: str) -> Self:
+        """A class no longer has the field ``name``, and what is stored in it is passed over."""
+        _require_names(type_name, name)
+
+        def rewrite(found: str, fields: Fields) -> tuple[str, Fields]:
+            if found == type_name:
+                fields.pop(name, None)
+            return found, fields
+
+        return cls(rewrite)
+
+    @classmethod
     def add_field(cls, type_name: str, name: str, value: object) -> Self:
         """Instances stored without the field ``name`` get ``value``, an ordinary Python value."""
         _require_names(type_name, name)

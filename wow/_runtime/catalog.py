@@ -3,7 +3,7 @@
 A store knows a program only by its number, so renaming one moves a single row.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from itertools import count
 from typing import Any, Final
 
@@ -12,10 +12,12 @@ import trio
 from msgspec.structs import replace
 
 from .._errors import DefinitionError, StoreError
-from .._model.program import Aggregate, AnyProgram
+from .._model.program import AnyProgram
 from .._stores.protocol import RowWrite
 from .committer import Committer
+from .evolving.fitting import Fitting
 from .layout import PROGRAMS, RENAMED, SETTINGS, Listing, Settings, encode
+from .names import Names, read_names
 from .storage import Storage
 
 FORMAT: Final = 1  # of all rows, records and receipts that the runtime writes
@@ -27,9 +29,7 @@ class Catalog:
         self._committer = committer
         self._lock = trio.Lock()
         self._settings = Settings(FORMAT, partitions=0)
-        self._retired: Mapping[str, str] = {}
-        self.programs: dict[str, Listing] = {}
-        self.renamed: dict[str, str] = {}  # each old name, and the name that it has now
+        self.names = Names()
 
     async def open(self, partitions: int, renames: Mapping[str, str]) -> None:
         stored = await self._storage.get(SETTINGS, b"store")
@@ -38,40 +38,37 @@ class Catalog:
         else:
             _check_settings(msgspec.json.decode(stored), partitions)
             self._settings = msgspec.json.decode(stored, type=Settings)
-        self.programs = await self._read_space(PROGRAMS, Listing)
-        self.renamed = await self._read_space(RENAMED, str)
-        self._retired = renames
+        self.names = await self._storage.read(read_names, self._storage.store)
+        self.names.retired = renames
         await self._rename(renames)
 
-    @property
-    def has_renames(self) -> bool:
-        return bool(self.renamed or self._retired)
-
     def current_name(self, name: str) -> str:
-        name = self.renamed.get(name, name)
-        return self._retired.get(name, name)
+        return self.names.current(name)
 
-    async def register(self, program: AnyProgram) -> Listing:
-        name, kind = program.name, "aggregate" if isinstance(program, Aggregate) else "entity"
+    async def register(self, program: AnyProgram, operations: Iterable[type] = ()) -> Listing:
+        """Check a program against what is stored under its name, and then record it."""
+        name = program.name
         if self.current_name(name) != name:
             raise DefinitionError(
                 f"program {name!r} has been renamed. Deploy it as {self.current_name(name)!r}."
             )
+        fitting = Fitting(program, operations)
         async with self._lock:
             numbers = count(self._settings.next_log)
-            stored = self.programs.get(name)
+            stored = self.names.programs.get(name)
+            if stored is not None:
+                await self._check_fit(program, fitting, stored)
             listing = stored or Listing(
-                next(numbers), kind, next(numbers), index_code=program.index_code
+                next(numbers), fitting.kind, next(numbers), index_code=program.index_code
             )
-            if listing.kind != kind:
-                raise DefinitionError(
-                    f"program {name!r} is stored as an {listing.kind}, and cannot become an "
-                    f"{kind}. Give the new program a name of its own."
-                )
             new_topics = {it: next(numbers) for it in program.topics if it not in listing.topics}
-            listing = replace(listing, topics=listing.topics | new_topics)
-            if listing.index_code != program.index_code:
-                listing = replace(listing, index_code=None)
+            listing = replace(
+                listing,
+                topics=listing.topics | new_topics,
+                index_code=program.index_code if program.index_code == listing.index_code else None,
+                schema=program.schema,
+                shapes=fitting.shapes,
+            )
             if listing != stored:
                 settings = replace(self._settings, next_log=next(numbers))
                 await self._save(settings=settings, programs={name: listing})
@@ -79,25 +76,35 @@ class Catalog:
 
     async def amend(self, name: str, **changes: Any) -> None:
         async with self._lock:
-            await self._save(programs={name: replace(self.programs[name], **changes)})
+            await self._save(programs={name: replace(self.names.programs[name], **changes)})
+
+    async def _check_fit(self, program: AnyProgram, fitting: Fitting, stored: Listing) -> None:
+        fitting.check_listing(stored)
+        if not fitting.may_misfit(stored):
+            return
+        async for page in self._storage.walk(fitting.misfits(self._storage.store, self.names)):
+            for id, problem in page:
+                raise DefinitionError(
+                    f"{program.at(id)} does not fit this program: {problem}. Nothing was changed."
+                )
 
     async def _rename(self, renames: Mapping[str, str]) -> None:
         programs: dict[str, Listing | None] = {}
         for old, new in renames.items():
-            if old not in self.programs:
+            if old not in self.names.programs:
                 continue
             programs[old] = None
-            rival = programs.get(new) or self.programs.get(new)
+            rival = programs.get(new) or self.names.programs.get(new)
             if rival is None or not await self._holds_data(rival):
-                programs[new] = self.programs[old]
-            elif await self._holds_data(self.programs[old]):
+                programs[new] = self.names.programs[old]
+            elif await self._holds_data(self.names.programs[old]):
                 raise DefinitionError(
                     f"renames: {old!r} cannot become {new!r}, because data is stored under both. "
                     "Nothing was changed. Choose a name that holds nothing."
                 )
         if programs:
             moved = {old: new for old, new in renames.items() if old in programs}
-            renamed = {old: moved.get(new, new) for old, new in self.renamed.items()} | moved
+            renamed = {old: moved.get(new, new) for old, new in self.names.renamed.items()} | moved
             await self._save(
                 programs=programs,
                 renamed={
@@ -121,8 +128,8 @@ class Catalog:
     ) -> None:
         """Write these in one commit, and then to memory. None removes a name."""
         tables: list[tuple[str, dict[str, Any], Mapping[str, object]]] = [
-            (PROGRAMS, self.programs, programs or {}),
-            (RENAMED, self.renamed, renamed or {}),
+            (PROGRAMS, self.names.programs, programs or {}),
+            (RENAMED, self.names.renamed, renamed or {}),
         ]
         rows: list[RowWrite] = [(SETTINGS, b"store", encode(settings))] if settings else []
         for space, _, changes in tables:
@@ -135,13 +142,6 @@ class Catalog:
             table.update(changes)
             for name in [name for name, value in changes.items() if value is None]:
                 del table[name]
-
-    async def _read_space(self, space: str, kind: type) -> dict[str, Any]:
-        return {
-            name.decode(): msgspec.json.decode(value, type=kind)
-            async for page in self._storage.pages(space)
-            for name, value in page
-        }
 
 
 def _check_settings(stored: dict[str, int], partitions: int) -> None:

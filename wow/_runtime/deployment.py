@@ -4,7 +4,7 @@ import contextvars
 import logging
 import math
 import reprlib
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from operator import length_hint
 from typing import Any, Final, cast
 from zlib import crc32
@@ -23,7 +23,7 @@ from . import loading
 from .indexes import Indexes
 from .kernel import Kernel
 from .lane import INSIDE_A_LANE, Lane
-from .layout import Listing, Spaces, due_key
+from .layout import Listing, Spaces, due_key, id_pages
 from .letter import Chore, Letter
 from .runner import RunnerTable
 from .watching import StandingWatch, Watchers
@@ -207,6 +207,10 @@ class Deployment:
         if failures:
             raise failures[0]
         return cast(list[Standing], [found[id] for id in ids])
+
+    def id_pages(self, after: str = "", size: int = 256) -> AsyncIterator[list[str]]:
+        storage = self.kernel.storage
+        return storage.walk(id_pages(storage.store, self.listing, after, size))
 
     def watch(self, id: str) -> StandingWatch:
         return StandingWatch(self, id)

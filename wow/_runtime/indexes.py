@@ -7,22 +7,18 @@ code only once it has finished: one that a crash cuts short starts again at the 
 import logging
 from collections.abc import AsyncGenerator
 from functools import partial
-from typing import TYPE_CHECKING, Final
+from typing import TYPE_CHECKING
 
 import trio
 
 from .._errors import WowError
-from .._model.program import Aggregate
 from .._model.step import reindex
 from .committer import copy_of
-from .layout import decode_head
 
 if TYPE_CHECKING:
     from .deployment import Deployment
 
 logger = logging.getLogger("wow")
-
-_PAGE: Final = 256
 
 
 class Indexes:
@@ -45,7 +41,7 @@ class Indexes:
         program, kernel = deployment.program, deployment.kernel
         self._failure = kernel.why_closed(program.name)
         try:
-            async for ids in id_pages(deployment, "", _PAGE):
+            async for ids in deployment.id_pages():
                 letters = [deployment.nudge(id, partial(reindex, program)) for id in ids]
                 for letter in letters:
                     await letter.wait()
@@ -66,12 +62,5 @@ class Indexes:
 async def id_pages(
     deployment: "Deployment", after: str, size: int
 ) -> AsyncGenerator[list[str], None]:
-    """The ids that exist, in order. A page may be empty."""
-    storage = deployment.kernel.storage
-    if isinstance(deployment.program, Aggregate):
-        while ids := await storage.read(storage.store.stream_ids, deployment.number, after, size):
-            yield ids
-            after = ids[-1]
-    else:
-        async for rows in storage.pages(deployment.spaces.heads, after.encode() + b"\0", size=size):
-            yield [key.decode() for key, head in rows if decode_head(head).version]
+    async for page in deployment.id_pages(after, size):
+        yield page

@@ -1,15 +1,15 @@
 """Where a program's rows are kept in the store, and what is in them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from datetime import datetime, timedelta
-from typing import Final
+from typing import Any, Final
 
 import msgspec
 
 from .._model.ledger import ABSENT, AT_ONCE, Ledger, Standing
 from .._model.program import AnyProgram, Entity
 from .._model.step import Step
-from .._stores.protocol import RowWrite
+from .._stores.protocol import RowWrite, Store
 
 SETTINGS: Final = "settings"
 PROGRAMS: Final = "programs"  # by name
@@ -34,6 +34,8 @@ class Listing(msgspec.Struct, frozen=True):
     erasures: int  # the log of the ids that were erased, until every consumer has been told
     topics: dict[str, int] = {}  # the log of each topic that it has ever had
     index_code: str | None = None  # what its indexes were built by; None during a rebuild
+    schema: int = 0  # how many migrations it was last deployed with
+    shapes: dict[str, Any] = {}  # of its types then, by role
 
 
 class Head(msgspec.Struct, gc=False, omit_defaults=True):
@@ -48,6 +50,7 @@ class Head(msgspec.Struct, gc=False, omit_defaults=True):
 class Snapshot(msgspec.Struct, gc=False):
     code: str
     version: int
+    schema: int
     state: msgspec.Raw
 
 
@@ -57,7 +60,7 @@ decode_snapshot: Final = msgspec.json.Decoder(Snapshot).decode
 
 
 class Spaces:
-    """The spaces of the program with a given number. All are keyed by id, except `due` and the indexes."""
+    """The spaces of the program with a given number. They are keyed by id unless they say so."""
 
     def __init__(self, number: int) -> None:
         self.heads = f"{number}/heads"
@@ -112,6 +115,29 @@ class Spaces:
                 (self.index(name), new.indexed[name] + key, encode((id, msgspec.Raw(value))))
             )
         return rows
+
+
+def row_pages(
+    store: Store, space: str, start: bytes = b"", stop: bytes | None = None, size: int = 1000
+) -> Iterator[list[tuple[bytes, bytes]]]:
+    """The rows of a space. It blocks."""
+    while page := store.scan(space, start, stop, size):
+        yield page
+        start = page[-1][0] + b"\0"
+
+
+def id_pages(
+    store: Store, listing: Listing, after: str = "", size: int = 256
+) -> Iterator[list[str]]:
+    """A program's ids that exist, in order. It blocks, and a page may be empty."""
+    if listing.kind == "aggregate":
+        while ids := store.stream_ids(listing.number, after, size):
+            yield ids
+            after = ids[-1]
+    else:
+        start = after.encode() + b"\0"
+        for rows in row_pages(store, Spaces(listing.number).heads, start, size=size):
+            yield [key.decode() for key, head in rows if decode_head(head).version]
 
 
 def due_key(at: datetime, id: str = "") -> bytes:

@@ -7,14 +7,13 @@ from typing import TYPE_CHECKING, Any, Final
 import msgspec
 
 from .._errors import CorruptStoreError, DefinitionError, InvalidValueError
-from .._model.ledger import Ledger, Standing
+from .._model.ledger import Standing
 from .._model.program import Aggregate
 from .._model.reconcile import load_stored
 from .._model.records import Recorded, open_events, open_records
 from .._model.step import fold, unborn
 from .._stores.protocol import Receipt, Store, Stream
 from .cache import Memory
-from .catalog import Catalog
 from .layout import Head, Snapshot, decode_head, decode_snapshot
 
 if TYPE_CHECKING:
@@ -78,7 +77,7 @@ async def load(
     await kernel.storage.loader.batched(kernel.fetch_all, fetch)
     head = fetch.head
     standing = unborn(program, kernel.new_life())
-    ledger = _with_current_names(kernel.catalog, head.ledger) if head else standing.ledger
+    ledger = kernel.catalog.names.with_current_receivers(head.ledger) if head else standing.ledger
     snapshot_due = deployment.first_snapshot_due
     try:
         if isinstance(program, Aggregate):
@@ -113,7 +112,7 @@ async def _replay(
     start, state, bodies = 0, program.initial, () if snapshot else fetch.stream.bodies
     if snapshot is not None and snapshot.version <= length:
         with suppress(InvalidValueError):  # The events are the truth; a snapshot is a shortcut.
-            state = load_stored(program.states, snapshot.state, program.schema)
+            state = load_stored(program.states, snapshot.state, snapshot.schema)
             start, bodies = snapshot.version, fetch.stream.bodies
     version = start
     while version < length:
@@ -135,16 +134,6 @@ async def _read_page(deployment: "Deployment", id: str, after: int, limit: float
     threads = storage.loader if limit <= _FIRST_PAGE else storage.readers
     wanted = (deployment.number, id, min(after, _MAX_VERSION), int(min(limit, _PAGE)))
     return await threads.batched(storage.store.streams, wanted)
-
-
-def _with_current_names(catalog: Catalog, ledger: Ledger) -> Ledger:
-    if not catalog.has_renames:
-        return ledger
-    for key, entry in ledger.work.items():
-        if entry.receiver is not None:
-            name, id = entry.receiver
-            ledger = ledger.amend(key, receiver=(catalog.current_name(name), id))
-    return ledger
 
 
 def _misfit(deployment: "Deployment", id: str, error: InvalidValueError) -> DefinitionError:

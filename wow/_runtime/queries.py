@@ -90,13 +90,13 @@ async def query(
 
 
 async def count(deployment: Deployment, index: str, filter: Filter) -> int:
-    return sum([len(page) async for page in _pages(deployment, index, filter)])
+    return sum([len(page) async for page in await _pages(deployment, index, filter)])
 
 
 async def total(deployment: Deployment, index: str, filter: Filter) -> Any:
     exact: Any = 0
     floats: list[float] = []
-    async for page in _pages(deployment, index, filter):
+    async for page in await _pages(deployment, index, filter):
         with decimal.localcontext(prec=decimal.MAX_PREC):
             for _, row in page:
                 id, stored = _decode_row(row)
@@ -119,9 +119,7 @@ async def _pages(
     deployment: Deployment, index: str, filter: Filter
 ) -> AsyncIterator[list[tuple[bytes, bytes]]]:
     space, start, stop = await _range(deployment, index, filter)
-    if start < stop:
-        async for page in deployment.kernel.storage.pages(space, start, stop, size=_PAGE):
-            yield page
+    return deployment.kernel.storage.pages(space, start, max(start, stop), size=_PAGE)
 
 
 async def _range(deployment: Deployment, index: str, filter: Filter) -> tuple[str, bytes, bytes]:

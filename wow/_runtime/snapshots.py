@@ -74,7 +74,9 @@ class Snapshotter:
             return _BYTES_IN_A_TURN
         interval = max(self._every, len(state_json) // _BYTES_WORTH_AN_EVENT)
         memory.snapshot_due = standing.version + interval
-        value = encode(Snapshot(program.state_code, standing.version, msgspec.Raw(state_json)))
+        value = encode(
+            Snapshot(program.state_code, standing.version, program.schema, msgspec.Raw(state_json))
+        )
         rows = [(deployment.spaces.snapshots, id.encode(), value)]
         self._committer.stage(Letter(None, change=Change(0, "", rows=rows)))
         self.taken += 1

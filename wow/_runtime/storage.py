@@ -1,6 +1,6 @@
 """A store, and the threads on which the event loop calls it."""
 
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager
 from functools import partial
 from typing import Final, ParamSpec, TypeVar
@@ -8,6 +8,7 @@ from typing import Final, ParamSpec, TypeVar
 import attrs
 
 from .._stores.protocol import Store
+from .layout import row_pages
 from .threads import Threads
 
 P = ParamSpec("P")
@@ -33,12 +34,28 @@ class Storage:
     async def get(self, space: str, key: bytes) -> bytes | None:
         return await self.loader.batched(self.store.get, (space, key))
 
-    async def pages(
+    def walk(self, pages: Iterator[list[T]]) -> AsyncIterator[list[T]]:
+        """Run a blocking generator on the readers, so that it can be cancelled between pages."""
+        return _Walk(self.readers, pages)
+
+    def pages(
         self, space: str, start: bytes = b"", stop: bytes | None = None, *, size: int = 256
     ) -> AsyncIterator[list[tuple[bytes, bytes]]]:
-        while page := await self.read(self.store.scan, space, start, stop, size):
-            yield page
-            start = page[-1][0] + b"\0"
+        return self.walk(row_pages(self.store, space, start, stop, size))
+
+
+@attrs.frozen
+class _Walk(AsyncIterator[list[T]]):
+    """Unlike an async generator, this needs no closing when a loop leaves it early."""
+
+    _readers: Threads
+    _pages: Iterator[list[T]]
+
+    async def __anext__(self) -> list[T]:
+        page: list[T] | None = await self._readers.run(partial(next, self._pages, None))
+        if page is None:
+            raise StopAsyncIteration
+        return page
 
 
 @asynccontextmanager

@@ -1,0 +1,1 @@
+"""Holding a program up against what its earlier versions stored."""
