@@ -6,6 +6,8 @@ from typing import Any, Never, TypeVar, overload
 from wow import Aggregate, DefinitionError, Entity
 from wow._limits import encode_name
 from wow._model.program import AnyProgram
+from wow._runtime.evolving.fitting import Fitting
+from wow._runtime.layout import Listing
 
 from ._stage import Stage
 from ._subject import Subject
@@ -102,8 +104,8 @@ class Rehearsal:
         old = self._stage.programs.get(program.name)
         if old is None:
             self._stage.add(program)
-        elif isinstance(old, Entity) != isinstance(program, Entity):
-            raise DefinitionError(f"{old!r} cannot become {program!r}. Give it a name of its own.")
         else:
+            listing = Listing(0, Fitting(old, ()).kind, erasures=0, schema=old.schema)
+            Fitting(program, ()).check_listing(listing)
             self._stage.restart(self._stage.programs | {program.name: program})
         self._stage.settle()

@@ -7,7 +7,7 @@ import attrs
 import trio
 import trio.testing
 from bank import account
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from shop import ORDER, Charge, Email, Pay, Place, Report
 
@@ -124,6 +124,9 @@ class BothWays:
 
 @settings(max_examples=80, deadline=None, derandomize=True, database=None)
 @given(st.sampled_from([5, 0, -5]), st.lists(actions, min_size=8, max_size=25))
+@example(0, [("answer", "a", "charged"), ("resume", PLACES[2]), ("discard", PLACES[2])])
+@example(5, [("answer", "a", "charged"), ("answer", "a", "garbled"), ("discard", PLACES[0])])
+@example(5, [("answer", "a", "charged"), ("restart",)])
 def test_a_rehearsal_and_a_runtime_agree_after_every_action(cents, script):
     script = [("create", "a", cents, None), ("pay", "a", None), *script]
     with tempfile.TemporaryDirectory() as directory:

@@ -101,6 +101,8 @@ def test_a_version_that_cannot_read_the_past_needs_a_migration():
     rename = wow.Migration(lambda name, fields: ("Credited", fields))
     rehearsal.deploy(define(evolve=evolve, migrations=[rename]))
     assert (till.state, till.events) == (Account(6), [Credited(5), Credited(1)])
+    with pytest.raises(wow.DefinitionError, match="older code"):
+        rehearsal.deploy(account)
 
 
 @pytest.mark.parametrize(

@@ -24,15 +24,17 @@ async def test_a_timer_follows_an_autojumping_clock_across_runtimes(location, au
         assert (await orders.read("o")).log == (("expired", date + QUARTER),)
 
 
-async def test_a_timer_fires_on_a_jump_of_exactly_its_length(wow_runtime, mock_clock):
+async def test_a_timer_fires_when_the_date_rounds_to_its_time(wow_runtime, mock_clock):
     orders = await wow_runtime.deploy(ORDER)
-    for id in map(str, range(20)):
-        await orders.create(id, Place(1))
-        for seconds in (0.1, 1 / 3, 900 - 0.1 - 1 / 3):
-            assert (await orders.read(id)).stage == "held"
-            mock_clock.jump(seconds)
-            await settle(wow_runtime)
-        assert (await orders.read(id)).stage == "expired"
+    mock_clock.jump(4e-7)
+    await orders.create("o", Place(1))
+    await settle(wow_runtime)
+    assert (await orders.read("o")).stage == "held"
+    commits = wow_runtime.statistics().commits
+    mock_clock.jump(900 - 4e-7)
+    await settle(wow_runtime)
+    assert wow_runtime.statistics().commits == commits + 1
+    assert (await orders.read("o")).stage == "expired"
 
 
 async def test_the_date_can_be_set_either_way_under_an_open_runtime(wow_runtime, autojump_clock):
