@@ -29,6 +29,11 @@ WORKLOADS = {
     ),
     "hot": Workload("256 callers, one aggregate", _deposits(256, 1, 200_000), _peer_deposits(1)),
     "alone": Workload("one caller", _deposits(1, 1000, 6_000), _peer_deposits(1000)),
+    "orders": Workload(
+        "orders, placed to emailed (DBOS)",
+        ("orders", "orders", {"callers": 256, "count": 20_000}),
+        ("peer_dbos", "orders", {"count": 600}),
+    ),
     "replay": Workload(
         "replay of 50,000 events",
         ("commands", "replay", {"count": 50_000}),

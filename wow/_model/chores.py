@@ -112,6 +112,14 @@ def note_failure(
     return with_ledger(before, ledger)
 
 
+def note_obstacle(before: Standing, key: str, incarnation: int, error: Exception) -> Step:
+    """Record why work cannot be attempted, which does not count as a failure."""
+    entry = before.ledger.current(key, incarnation)
+    if entry is None or entry.last_error == describe(error):
+        return Step(before)
+    return with_ledger(before, before.ledger.amend(key, last_error=describe(error)))
+
+
 def end_backoffs(before: Standing) -> Step:
     ledger = before.ledger
     for key, entry in ledger.work.items():
@@ -159,7 +167,11 @@ def discard(program: AnyProgram, before: Standing, ctx: Context) -> Step:
 
 
 def describe(error: BaseException) -> str:
-    return _storable(f"{type(error).__name__}: {error}"[:_MAX_ERROR_CHARS])
+    try:
+        text = str(error)
+    except Exception:
+        text = "<its __str__ failed>"
+    return _storable(f"{type(error).__name__}: {text}"[:_MAX_ERROR_CHARS])
 
 
 def _storable(text: str) -> str:

@@ -1,7 +1,7 @@
 """Comparing the work that a state holds with the work in its ledger, key by key."""
 
 from collections.abc import Mapping
-from datetime import UTC
+from datetime import datetime
 from typing import Any
 
 import msgspec
@@ -12,8 +12,8 @@ from .._codec import Codec
 from .._errors import DefinitionError, InvalidValueError
 from .._limits import encode_name
 from .context import Context
-from .ledger import Entry, Ledger
-from .program import AnyProgram, Entity
+from .ledger import AT_ONCE, Entry, Ledger
+from .program import AnyProgram, Entity, Program
 from .work import Create, Delivery, Run, RunOnce, Timer, Work
 
 
@@ -31,9 +31,12 @@ def reconcile(
     entries = {}
     for key, work in wanted.items():
         try:
-            entry = _describe(program, key, work)
+            key = encode_name("its key", key).decode()
+            entry = _describe(program, work)
         except (InvalidValueError, DefinitionError) as error:
             raise InvalidValueError(f"work {key!r}: {error}") from None
+        except BrokenRule as error:
+            raise BrokenRule(f"work {key!r}: {error}") from None
         stored = ledger.work.get(key)
         if stored is not None and _is_same(program, stored, entry, work):
             entries[key] = stored
@@ -73,33 +76,45 @@ def _payload(program: AnyProgram, work: Work) -> tuple[Codec[Any], object]:
             return program.reports, work.message
         case Run() | RunOnce():
             return program.operation_codec(type(work.operation)), work.operation
-        case Delivery():
-            return work.program.codec_for(creating=isinstance(work, Create)), work.message
-    raise BrokenRule(f"work must be a Timer, Run, RunOnce, Send or Create, got {type(work)}")
+        case Create(program=receiver) if not isinstance(receiver, Entity):
+            raise BrokenRule(f"Create takes a wow.Entity, got {receiver!r}")
+        case Delivery(program=receiver):
+            if not isinstance(receiver, Program):
+                raise BrokenRule(f"Send takes a wow.Aggregate or a wow.Entity, got {receiver!r}")
+            return receiver.codec_for(creating=isinstance(work, Create)), work.message
+    raise BrokenRule(f"expected a Timer, Run, RunOnce, Send or Create, got {type(work).__name__}")
 
 
-def _describe(program: AnyProgram, key: str, work: Work) -> Entry:
-    encode_name("its key", key)
+def _describe(program: AnyProgram, work: Work) -> Entry:
     codec, payload = _payload(program, work)
     value = Raw(codec.check(payload)[0])
     match work:
         case Timer():
-            return Entry("timer", value, program.schema, at=work.at.astimezone(UTC))
+            return Entry("timer", value, program.schema, at=_in_utc(work.at))
         case Run():
             return Entry("run", value, program.schema, droppable=bool(work.droppable))
         case RunOnce():
             unknown = Raw(program.reports.check(work.unknown)[0])
             return Entry("run_once", value, program.schema, unknown=unknown)
     assert isinstance(work, Delivery)
-    encode_name("the receiver's id", work.id)
-    if isinstance(work, Create) and not isinstance(work.program, Entity):
-        raise BrokenRule(f"work {key!r}: Create is for entities. Use Send for an aggregate")
+    # A mistake in these would otherwise show only after the receiver had applied the message.
+    program.reports.check(work.accepted)
+    if not callable(work.rejected):
+        raise BrokenRule("rejected must be a function from a wow.Rejected to a report")
     return Entry(
         "create" if isinstance(work, Create) else "send",
         value,
         work.program.schema,
-        receiver=(work.program.name, work.id),
+        receiver=(work.program.name, encode_name("the receiver's id", work.id).decode()),
     )
+
+
+def _in_utc(at: datetime) -> datetime:
+    """Unlike `astimezone`, this gives a plain datetime for a subclass too."""
+    try:
+        return AT_ONCE + datetime.__sub__(at, AT_ONCE)
+    except OverflowError:
+        raise InvalidValueError(f"{at} is outside the years 1 to 9999 in UTC") from None
 
 
 def _is_same(program: AnyProgram, stored: Entry, entry: Entry, work: Work) -> bool:

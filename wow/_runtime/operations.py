@@ -5,7 +5,6 @@ that cannot start yet has no task and holds nothing in memory: it is found again
 list of ids with work under way, by the same scan that finds it after a restart.
 """
 
-import logging
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -16,14 +15,13 @@ from .._model import chores
 from .._model.ledger import Entry
 from .bell import Bell
 from .lane import Lane
+from .letter import Letter
 from .performing import deliver, run_operation
 from .waker import pace
 
 if TYPE_CHECKING:
     from .deployment import Deployment
     from .kernel import Kernel
-
-logger = logging.getLogger("wow")
 
 
 class Operations:
@@ -36,6 +34,7 @@ class Operations:
         self._room = Bell()
         self._to_scan: dict[Deployment, bool] = {}  # and whether to cut backoffs short
         self._scan_wanted = Bell()
+        self._nudged: dict[Lane | None, Letter] = {}  # the page that the scan is on
         # Counts the events that may let parked work go on: a deploy, or the end of a suspension.
         self._epoch = 0
         self._with_parked: dict[Deployment, None] = {}
@@ -55,8 +54,11 @@ class Operations:
         for key, entry in ledger.work.items():
             if not self._can_start(lane, entry):
                 continue
-            if self.tasks >= self._max_tasks and not force:
-                self.scan(lane.deployment)
+            if self.tasks >= self._max_tasks and not (force or kernel.draining):
+                # A lane that the scan itself has loaded must not ask for another, or none would
+                # be the last. Its nudge is about to start the work.
+                if lane not in self._nudged or self._nudged[lane].done:
+                    self.scan(lane.deployment)
                 return
             self.tasks += 1
             scope = lane.operations[entry.incarnation] = trio.CancelScope()
@@ -90,12 +92,15 @@ class Operations:
                 deployment.retry_later(f"{deployment.program.name}'s operations", error)
 
     async def _scan(self, deployment: "Deployment", *, after_restart: bool) -> None:
-        size = min(256, self._max_tasks)
+        space, size = deployment.spaces.under_way, min(256, self._max_tasks)
         chore = (lambda before, ctx: chores.end_backoffs(before)) if after_restart else None
-        async for page in self._kernel.storage.pages(deployment.spaces.under_way, size=size):
+        async for page in self._kernel.storage.pages(space, size=size):
             while self.tasks >= self._max_tasks:
                 await self._room.wait()
-            await pace([deployment.nudge(id.decode(), chore, starts_work=True) for id, _ in page])
+            letters = [deployment.nudge(id.decode(), chore, starts_work=True) for id, _ in page]
+            self._nudged = {letter.lane: letter for letter in letters}
+            await pace(self._kernel, letters)
+            self._nudged = {}
 
     def _can_start(self, lane: Lane, entry: Entry) -> bool:
         return (

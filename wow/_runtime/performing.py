@@ -19,7 +19,7 @@ from .._model.reconcile import load_stored
 from .._model.step import Step
 from .lane import Lane
 from .letter import Chore, Letter
-from .runner import Runner
+from .runner import NoRunner, Runner
 
 logger = logging.getLogger("wow")
 
@@ -28,9 +28,10 @@ _MAX_DELIVERY_BACKOFF_SECONDS: Final = 60
 
 async def run_operation(lane: Lane, key: str, entry: Entry) -> bool:
     program, incarnation = lane.deployment.program, entry.incarnation
-    unknown = partial(chores.report_unknown, program, key=key, incarnation=incarnation)
     if entry.status == "claimed":
-        await _commit(lane, unknown)
+        await _commit(
+            lane, partial(chores.report_unknown, program, key=key, incarnation=incarnation)
+        )
         return True
     try:
         runner, operation = lane.deployment.runners.find(entry)
@@ -53,8 +54,7 @@ async def run_operation(lane: Lane, key: str, entry: Entry) -> bool:
             await trio.lowlevel.checkpoint_if_cancelled()
             # The exception's text may hold a payload, so that is stored, and not logged.
             logger.warning("%s: work %r failed with %s.", lane, key, type(error).__name__)
-            once = entry.kind == "run_once"
-            chore = unknown if once else _after_failure(lane, key, entry, runner, operation, error)
+            chore = _after_failure(lane, key, entry, runner, operation, error)
         else:
             chore = partial(chores.report, program, key=key, incarnation=incarnation, value=report)
     await _commit(lane, chore)
@@ -102,8 +102,11 @@ async def deliver(lane: Lane, key: str, entry: Entry) -> bool:
         except WowError as error:
             if not kernel.is_open:
                 raise
-            await trio.sleep(delay)
-            if not isinstance(error, Busy):
+            if isinstance(error, Busy):
+                await trio.sleep(kernel.options.retry)
+            else:  # The receiver cannot be loaded.
+                await _note_obstacle(lane, key, entry, error)
+                await trio.sleep(delay)
                 delay = min(2 * delay, _MAX_DELIVERY_BACKOFF_SECONDS)
             continue
         break
@@ -129,28 +132,31 @@ async def _attempt(runner: Runner, operation: object, key: str) -> object:
 def _after_failure(
     lane: Lane, key: str, entry: Entry, runner: Runner, operation: Any, error: Exception
 ) -> Chore:
-    failures = entry.failures + 1
-    try:
-        report = runner.give_up and runner.give_up(operation, error, failures)
-    except Exception as give_up_error:
-        report, error = None, give_up_error
+    program, incarnation, failures = lane.deployment.program, entry.incarnation, entry.failures + 1
+    report = None
+    if entry.kind == "run" and runner.give_up is not None:
+        try:
+            report = runner.give_up(operation, error, failures)
+        except Exception as give_up_error:
+            error = give_up_error
 
     def chore(before: Standing, ctx: Context) -> Step:
-        if report is not None:
-            program = lane.deployment.program
-            return chores.report(program, before, ctx, key, entry.incarnation, report)
-        retry_at = ctx.now + timedelta(seconds=runner.delay(failures))
-        return chores.note_failure(before, key, entry.incarnation, error, retry_at)
+        if entry.kind == "run" and report is None:
+            retry_at = ctx.now + timedelta(seconds=runner.delay(failures))
+            return chores.note_failure(before, key, incarnation, error, retry_at)
+        noted = chores.note_failure(before, key, incarnation, error, None).after
+        if report is None:
+            return chores.report_unknown(program, noted, ctx, key, incarnation)
+        return chores.report(program, noted, ctx, key, incarnation, report)
 
     return chore
 
 
 async def _note_obstacle(lane: Lane, key: str, entry: Entry, error: WowError) -> None:
-    if entry.last_error != chores.describe(error):
-        await _commit(
-            lane, lambda before, _: chores.note_failure(before, key, entry.incarnation, error, None)
-        )
-    problem = "it no longer fits its type" if isinstance(error, InvalidValueError) else error
+    await _commit(
+        lane, lambda before, _: chores.note_obstacle(before, key, entry.incarnation, error)
+    )
+    problem = error if isinstance(error, NoRunner) else f"{type(error).__name__}. Inspect it."
     lane.warn_once("%s: work %r cannot start: %s", key, problem, level=logging.ERROR)
 
 

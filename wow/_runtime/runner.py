@@ -15,6 +15,10 @@ from .._model.program import AnyProgram
 Runners: TypeAlias = Mapping[type, Callable[[Any, str], Awaitable[object]]]
 
 
+class NoRunner(DefinitionError):
+    """The program was deployed without a runner for one of its operations."""
+
+
 @attrs.frozen
 class Runner:
     """A runner with a policy, to give to ``deploy`` in place of the bare function.
@@ -39,6 +43,8 @@ class Runner:
     def __attrs_post_init__(self) -> None:
         if not callable(self.run):
             raise TypeError(f"a runner must be an async function, got {self.run!r}")
+        if not (self.give_up is None or callable(self.give_up)):
+            raise TypeError(f"give_up must be a function, got {self.give_up!r}")
         for name in ("time_limit", "backoff", "max_backoff"):
             check_seconds(name, getattr(self, name), zero=False)
 
@@ -75,6 +81,6 @@ class RunnerTable:
             name = stored.get("$type") if isinstance(stored, dict) else type(stored).__name__
             if any(kind.__name__ == name for kind in self._runners):
                 raise
-        raise DefinitionError(
+        raise NoRunner(
             f"{name} has no runner. Deploy {self._program.name} with operations={{{name}: ...}}."
         )

@@ -4,7 +4,6 @@ The times are rows, so timers cost no memory and no task, and they fire for pass
 For each program the waker keeps just one key, below which no row is waiting for a nudge.
 """
 
-import logging
 import math
 from collections.abc import Sequence
 from datetime import timedelta
@@ -21,8 +20,6 @@ from .letter import Letter
 if TYPE_CHECKING:
     from .deployment import Deployment
     from .kernel import Kernel
-
-logger = logging.getLogger("wow")
 
 _PAGE: Final = 512
 _PAGE_PATIENCE_SECONDS: Final = 0.25
@@ -59,14 +56,16 @@ class Waker:
             letters = [deployment.nudge(due_id(key)) for key, _ in rows]
             self.arm(deployment, rows[-1][0] + b"\0")
             if len(rows) == _PAGE:
-                await pace(letters)
+                await pace(self._kernel, letters)
         else:
             for key, _ in await storage.read(storage.store.scan, space, stop, None, 1):
                 self.arm(deployment, key)
 
 
-async def pace(letters: Sequence[Letter]) -> None:
-    """Wait for a page of nudges before the next, though not for long: one lane may be stuck."""
+async def pace(kernel: "Kernel", letters: Sequence[Letter]) -> None:
+    """Wait for a page of nudges before the next: for a slow disk, but not for a stuck lane."""
     with trio.move_on_after(_PAGE_PATIENCE_SECONDS):
         for letter in letters:
             await letter.watch()
+        return
+    await kernel.committer.flush()
