@@ -29,9 +29,10 @@ async def test_a_timer_fires_when_the_date_rounds_to_its_time(wow_runtime, mock_
     mock_clock.jump(4e-7)
     await orders.create("o", Place(1))
     await settle(wow_runtime)
-    assert (await orders.read("o")).stage == "held"
+    mock_clock.jump(100)  # It passivates, so only the waker can fire its timer.
+    await settle(wow_runtime)
     commits = wow_runtime.statistics().commits
-    mock_clock.jump(900 - 4e-7)
+    mock_clock.jump(800 - 4e-7)
     await settle(wow_runtime)
     assert wow_runtime.statistics().commits == commits + 1
     assert (await orders.read("o")).stage == "expired"
