@@ -351,6 +351,41 @@ async def test_runners_run_on_the_hosts_loop_in_the_context_of_the_deploy(locati
 
 
 @in_asyncio
+async def test_batches_are_read_and_acked(location):
+    async with hosted(location) as accounts:
+        for cents in (1, 2):
+            await accounts.send("a", Deposit(cents))
+            async with accounts.consume("audit") as batches:
+                async for batch in batches:
+                    assert ([it.event for it in batch], len(batch)) == ([Deposited(cents)], 1)
+                    await batch.ack()
+                    break
+
+
+@in_asyncio
+async def test_a_handler_runs_on_the_hosts_loop_and_may_use_handles(location):
+    async with wow.aio.open_runtime(location) as runtime:
+        accounts, copies = await runtime.deploy(account), await runtime.deploy(define("copy"))
+        await accounts.consumers.subscribe(
+            "copier", lambda it: asyncio.create_task(copies.send(it.id, Deposit(it.event.cents)))
+        )
+        await accounts.send("a", Deposit(3))
+        await accounts.consumers.wait_for("copier")
+        assert await copies.read("a") == Account(3)
+
+
+@in_asyncio
+async def test_a_trio_function_is_given_plain_handles():
+    async def deposit_to_all(handles):
+        await trio.lowlevel.checkpoint()
+        return [(await handle.send("a", Deposit(1))).version for handle in handles]
+
+    async with wow.aio.open_runtime("memory:") as runtime:
+        accounts = await runtime.deploy(account)
+        assert await wow.aio.from_trio(runtime, deposit_to_all)([accounts, accounts]) == [1, 2]
+
+
+@in_asyncio
 async def test_a_handle_refuses_another_loop():
     async with hosted("memory:") as accounts:
         with pytest.raises(RuntimeError, match="another event loop"):

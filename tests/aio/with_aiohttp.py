@@ -9,12 +9,16 @@ import aiohttp
 import pytest
 import trio
 from aiohttp import web
+from bank import Deposit, account
 
 import wow
 from wow.aio import from_asyncio
 
 sys.path.append(str(Path(__file__).parents[2] / "docs/tutorials"))
 from order import ORDER, Charge, Charged, Closed, Email, Pay, Place, email
+
+# From Python 3.12, trio-asyncio subclasses asyncio's deprecated child watcher as it is imported.
+pytestmark = pytest.mark.filterwarnings("ignore:.*ChildWatcher:DeprecationWarning")
 
 
 @asynccontextmanager
@@ -117,3 +121,18 @@ async def test_a_cancellation_from_within_asyncio_is_an_ordinary_failure():
     async with wow.aio.open_loop():
         with pytest.raises(RuntimeError, match="cancelled by other asyncio code"):
             await from_asyncio(cancels_itself)()
+
+
+async def test_a_consumer_calls_aiohttp():
+    received = []
+
+    async def webhook(request):
+        received.append(await request.text())
+        return web.Response()
+
+    async with serving(webhook) as url, wow.open_runtime("memory:") as runtime:
+        accounts = await runtime.deploy(account)
+        await accounts.consumers.subscribe("hook", lambda record: post(url, record.id))
+        await accounts.send("a", Deposit(1))
+        await accounts.consumers.wait_for("hook")
+    assert received == ["a"]

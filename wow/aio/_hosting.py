@@ -7,7 +7,7 @@ from typing import ParamSpec, TypeVar, cast
 from .. import _open
 from .._runtime.runtime import Runtime
 from ._bridge import open_bridge
-from ._proxy import Proxy, bridge_function, for_asyncio
+from ._proxy import Proxy, bridge_function, for_asyncio, unwrap
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -45,4 +45,9 @@ def from_trio(runtime: Runtime, function: Callable[P, T]) -> Callable[P, T]:
     proxy: object = runtime
     if not isinstance(proxy, Proxy):
         raise TypeError(f"from_trio takes a runtime from wow.aio.open_runtime, got {runtime!r}")
-    return cast("Callable[P, T]", bridge_function(proxy._bridge, function))
+    bridged = bridge_function(proxy._bridge, function)
+
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        return cast("T", bridged(*unwrap(args), **{k: unwrap(v) for k, v in kwargs.items()}))
+
+    return call

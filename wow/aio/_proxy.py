@@ -7,7 +7,7 @@ import inspect
 from collections.abc import AsyncIterable, Awaitable, Callable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, get_args, get_origin
 
 import attrs
 
@@ -52,12 +52,17 @@ class Proxy:
 
 
 def bridge_function(bridge: Bridge, function: Callable[..., Any]) -> Callable[..., Any]:
+    """It runs on the Trio thread, and the callbacks that it awaits run back on the loop."""
+    signature = inspect.signature(function)
+    callbacks = [it.name for it in signature.parameters.values() if _is_awaited(it.annotation)]
+
     def bind(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], Any]:
-        return partial(
-            function,
-            *[_for_trio(bridge, value) for value in args],
-            **{name: _for_trio(bridge, value) for name, value in kwargs.items()},
-        )
+        if callbacks:
+            bound = signature.bind(*args, **kwargs)
+            for name in bound.arguments.keys() & callbacks:
+                bound.arguments[name] = _on_loop(bridge, bound.arguments[name])
+            args, kwargs = bound.args, bound.kwargs
+        return partial(function, *args, **kwargs)
 
     async def call(*args: Any, **kwargs: Any) -> Any:
         return await _call(bridge, bind(args, kwargs))
@@ -95,35 +100,26 @@ def _is_async(kind: type) -> bool:
     return is_wows and bool(inspect.getmembers(kind, inspect.iscoroutinefunction))
 
 
-def _for_trio(bridge: Bridge, value: Any) -> Any:
-    """Proxies are unwrapped, and async functions are made to run on the loop that gave them."""
-    kind: Any = type(value)
-    if not _may_be_async(kind):
-        return value
-    if kind is Proxy:
-        return value._target
-    if kind is list or kind is tuple:
-        return kind(item._target if type(item) is Proxy else item for item in value)
-    if isinstance(value, Mapping):
-        if value and all(isinstance(key, type) for key in value):
-            return {key: _runner(bridge, run) for key, run in value.items()}
-        return value
-    if inspect.iscoroutinefunction(value) or inspect.iscoroutinefunction(kind.__call__):
-        return _runner(bridge, value)
-    return value
+def unwrap(value: Any) -> Any:
+    """The Trio object behind a proxy, or behind each of a list's."""
+    if type(value) in (list, tuple):
+        return type(value)(map(unwrap, value))
+    return value._target if isinstance(value, Proxy) else value
 
 
-@lru_cache(maxsize=1024)
-def _may_be_async(kind: type) -> bool:
-    return kind in (Proxy, list, tuple) or issubclass(kind, Mapping | Callable)
+def _is_awaited(annotation: object) -> bool:
+    """Only the annotation can tell: a lambda does not show that it returns a coroutine."""
+    return get_origin(annotation) is Awaitable or any(map(_is_awaited, get_args(annotation)))
 
 
-def _runner(bridge: Bridge, run: Any) -> Any:
-    if isinstance(run, Runner):
-        return attrs.evolve(run, run=_runner(bridge, run.run))
-    if not callable(run) or (inspect.isfunction(run) and run in TRIO_FUNCTIONS):
-        return run
-    return _Callback(bridge, run)
+def _on_loop(bridge: Bridge, given: Any) -> Any:
+    if isinstance(given, Mapping):
+        return {key: _on_loop(bridge, run) for key, run in given.items()}
+    if isinstance(given, Runner):
+        return attrs.evolve(given, run=_on_loop(bridge, given.run))
+    if not callable(given) or (inspect.isfunction(given) and given in TRIO_FUNCTIONS):
+        return given
+    return _Callback(bridge, given)
 
 
 @attrs.frozen
