@@ -1,5 +1,6 @@
 import ssl
 import struct
+from pathlib import Path
 
 import pytest
 import trio
@@ -23,6 +24,14 @@ async def test_a_get_gives_exactly_the_version_and_the_value(location):
         assert await peer.ask(get(), 2**64 - 1) == (1, 2**64 - 1, FIVE)
 
 
+async def test_the_client_in_the_manual_works():
+    page = await trio.Path(Path(__file__).parents[2], "docs/query-protocol.md").read_text("utf-8")
+    exec(page.partition("```python")[2].partition("```")[0], example := {})
+    async with serving() as (_, server):
+        got = await trio.to_thread.run_sync(example["get"], server.port, "account", "a-1")
+    assert got == (1, FIVE)
+
+
 async def test_a_cold_get_does_not_activate_the_id(location):
     async with serving(location=location):
         pass
@@ -43,6 +52,7 @@ async def test_bad_requests_fail_alone():
         (query | {"index": "other"}, "unknown_index"),
         *((query | it, "bad_request") for it in ({"after": "?"}, {"equal": {}}, {"limit": 1001})),
         (query | {"equal": {"$type": "Account"}}, "bad_request"),
+        (query | {"above": [0] * 300_000}, "bad_request"),
         (query | {"starts_with": 5}, "bad_request"),
         ({"op": "get_many", "program": "account", "ids": ["a"] * 1001}, "bad_request"),
         *((get(id), "bad_request") for id in ("", 5, "a\0", "a" * 1025, "\ud800")),
@@ -126,14 +136,17 @@ async def test_a_get_does_not_see_a_change_before_it_is_synced(tap):
 
 @pytest.mark.parametrize("op", ["get", "watch"])
 async def test_a_failing_view_tells_the_client_and_the_log_nothing_private(op, caplog):
+    secret = "hunter2"
+
     def view(state: Account) -> int:
-        raise KeyError("private")
+        raise KeyError(secret)
 
     async with serving(define(view=view)) as (_, server), connected(server) as peer:
         kind, _, failure = await peer.ask(get(op=op))
     assert (kind, failure["error"]) == (2, "defect")
     assert "KeyError" in caplog.text
-    assert "private" not in failure["message"] + caplog.text
+    assert "in view" in caplog.text
+    assert secret not in failure["message"] + caplog.text
 
 
 async def test_a_reply_past_the_limit_fails_alone():

@@ -2,6 +2,7 @@
 
 import logging
 import reprlib
+import traceback
 from collections.abc import Iterable
 from typing import Any, Final, TypeAlias
 
@@ -70,10 +71,11 @@ class Exposure:
             self._faults += 1
             if self._faults.bit_count() == 1:  # A client that retries must not flood the log.
                 logger.error(
-                    "%s: a request failed with %s (%d so far for this program).",
+                    "%s: a request failed with %s (%d so far for this program), at:\n%s",
                     subject,
                     type(error).__name__,
                     self._faults,
+                    "".join(traceback.format_tb(error.__traceback__)),  # with no values in it
                 )
         return RequestError(code, f"{subject}: {advice}")
 

@@ -22,10 +22,13 @@ from .._runtime.queries import Filter, Page
 from . import _requests as requests
 from ._errors import RequestError
 from ._exposure import Exposure, encode_each
-from ._frames import BAD_JSON
+from ._frames import BAD_JSON, to_json
 
 R = TypeVar("R", bound=requests.ProgramRequest)
 T = TypeVar("T")
+
+# More than any index value needs. Building a far longer one would stall the event loop.
+_MAX_CONDITION_BYTES: Final = 16 * 1024
 
 
 def _as_outcome(exposure: Exposure, outcome: object) -> object:
@@ -82,7 +85,7 @@ async def _query(exposure: Exposure, request: requests.Query) -> Page[Any]:
         raise RequestError("unknown_index", problem)
     try:
         filter: Any = {
-            name: requests.index_value(load_any(plain, {}))
+            name: _load_condition(name, plain)
             for name in Filter.__annotations__
             if (plain := getattr(request, name)) is not msgspec.UNSET
         }
@@ -94,7 +97,13 @@ async def _query(exposure: Exposure, request: requests.Query) -> Page[Any]:
             **filter,
         )
     except (InvalidValueError, TypeError, ValueError) as error:  # how it refuses its arguments
-        raise exposure.bad_request(str(error)) from None
+        raise exposure.bad_request(str(error).removeprefix(f"{exposure.program.name}, ")) from None
+
+
+def _load_condition(name: str, plain: object) -> object:
+    if len(to_json(plain)) > _MAX_CONDITION_BYTES:
+        raise ValueError(f"{name} is too long to be an index value")
+    return requests.index_value(load_any(plain, {}))
 
 
 def _show_page(exposure: Exposure, page: Page[Any]) -> object:
