@@ -18,14 +18,16 @@ RUNNING = """
     Pipeline Recorded Runner Runners Runtime
     Statistics Suspension WorkStatus open_runtime
 """
+READING = "Batch Command ConsumerStatus Consumers ParkedId ReadModel Retry Subscription"
 HANDLE = """
+    consume consumers
     count discard erase ids inspect name open_pipeline query read resume send sum suspended version
     watch
 """
 
 
 def test_the_public_names_are_these():
-    assert sorted(wow.__all__) == sorted(f"{ERRORS} {DEFINING} {RUNNING}".split())
+    assert sorted(wow.__all__) == sorted(f"{ERRORS} {DEFINING} {RUNNING} {READING}".split())
 
 
 def test_nothing_else_looks_public():
@@ -36,7 +38,9 @@ def test_nothing_else_looks_public():
 @pytest.mark.parametrize(
     ("cls", "members"),
     [
-        (wow.Runtime, "compact deploy statistics"),
+        (wow.Runtime, "compact deploy statistics sweep"),
+        (wow.Consumers, "list read_model remove reset resume saga skip subscribe wait_for"),
+        (wow.ReadModel, "query read rebuild stop"),
         (wow.Aggregates, f"{HANDLE} history"),
         (wow.Entities, f"{HANDLE} create"),
         (wow.Pipeline, "create flush send"),
@@ -60,4 +64,12 @@ def test_importing_wow_loads_no_bridge_command_line_or_test_kit():
     command = [sys.executable, "-c", "import sys, wow; print(*sys.modules)"]
     loaded = set(subprocess.check_output(command, text=True).split())
     assert "wow" in loaded
-    assert not loaded & {"click", "psycopg", "pytest", "rich", "trio_asyncio", "wow_testing"}
+    assert not loaded & {
+        "click",
+        "psycopg",
+        "pytest",
+        "rich",
+        "sqlite_utils",
+        "trio_asyncio",
+        "wow_testing",
+    }

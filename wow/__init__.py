@@ -33,6 +33,12 @@ from ._runtime.entities import Entities
 from ._runtime.inspection import Inspection, Suspension, WorkStatus
 from ._runtime.pipeline import Failure, Pipeline
 from ._runtime.queries import Filter, Match, Page
+from ._runtime.reading.consumers import Consumers
+from ._runtime.reading.read_models import ReadModel
+from ._runtime.reading.reader import Batch
+from ._runtime.reading.sagas import Command
+from ._runtime.reading.status import ConsumerStatus, ParkedId
+from ._runtime.reading.subscription import Retry, Subscription
 from ._runtime.runner import Runner, Runners
 from ._runtime.runtime import Runtime, Statistics
 
@@ -40,9 +46,13 @@ __all__ = [
     "Aggregate",
     "Aggregates",
     "AlreadyExists",
+    "Batch",
     "Busy",
     "ClosedError",
+    "Command",
     "Committed",
+    "ConsumerStatus",
+    "Consumers",
     "Context",
     "CorruptStoreError",
     "Create",
@@ -59,10 +69,13 @@ __all__ = [
     "NotFound",
     "OutcomeUnknown",
     "Page",
+    "ParkedId",
     "Pipeline",
+    "ReadModel",
     "Recorded",
     "Rejected",
     "RequestReusedError",
+    "Retry",
     "Run",
     "RunOnce",
     "Runner",
@@ -72,6 +85,7 @@ __all__ = [
     "Statistics",
     "StoreError",
     "StoreLockedError",
+    "Subscription",
     "Suspended",
     "Suspension",
     "Timer",

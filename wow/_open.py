@@ -30,6 +30,9 @@ def open_runtime(
     large_value_chars: int | float = 262_144,
     max_operations: int = 1000,
     retry: float = 0.01,
+    sweep: float = 300,
+    prune_topics: bool = True,
+    drop_unread_topics: bool = False,
 ) -> AbstractAsyncContextManager[Runtime]:
     """Open a store, and run programs on it for the length of an ``async with``.
 
@@ -55,6 +58,9 @@ def open_runtime(
         large_value_chars: The size of a stored value past which a warning is logged.
         max_operations: Operations that may run at once.
         retry: Seconds after which a `Send`, or a pipeline, tries a full receiver again.
+        sweep: Seconds between sweeps. With `math.inf` there are only those of `Runtime.sweep`.
+        prune_topics: Whether the sweep removes the topic records that all consumers have passed.
+        drop_unread_topics: Whether it also empties a topic that has no consumer.
 
     Raises:
         TypeError, ValueError: An option is of the wrong type, or out of range.
@@ -77,5 +83,8 @@ def open_runtime(
         large_value_chars=large_value_chars,
         max_operations=max_operations,
         retry=retry,
+        sweep=sweep,
+        prune_topics=prune_topics,
+        drop_unread_topics=drop_unread_topics,
     )
     return run_on_store(store_opener(store), options, random.Random())

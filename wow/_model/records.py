@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from datetime import datetime
 from typing import Any, Generic, TypeVar
+from zlib import crc32
 
 import msgspec
 
@@ -24,7 +25,7 @@ class Committed(msgspec.Struct, Generic[E], frozen=True, gc=False):
 
 
 class Recorded(msgspec.Struct, Generic[E], frozen=True, gc=False):
-    """An event as it was stored."""
+    """An event, or a topic's value, as it was stored."""
 
     id: str
     version: int
@@ -60,9 +61,21 @@ class Payload(msgspec.Struct, gc=False, array_like=True):
     data: Any
 
 
+class Address(msgspec.Struct, gc=False, array_like=True):
+    """As much of an envelope as says whose it is."""
+
+    id: str
+
+
 _encode = msgspec.json.Encoder().encode
 _envelopes = msgspec.json.Decoder(list[Envelope])
 _payloads = msgspec.json.Decoder(list[Payload])
+_addresses = msgspec.json.Decoder(list[Address])
+_erasures = msgspec.json.Decoder(list[str])
+
+
+def partition_of(id: str, partitions: int) -> int:
+    return crc32(id.encode()) % partitions
 
 
 def seal(ctx: Context, version: int, schema: int, data: bytes) -> bytes:
@@ -102,6 +115,14 @@ def open_records(codec: Codec[T], bodies: Sequence[bytes]) -> list[Recorded[T]]:
 def open_events(codec: Codec[T], bodies: Sequence[bytes]) -> list[T]:
     load = codec.load
     return [load(it.data, it.schema) for it in _payloads.decode(_as_array(bodies))]
+
+
+def open_ids(bodies: Sequence[bytes]) -> list[str]:
+    return [it.id for it in _addresses.decode(_as_array(bodies))]
+
+
+def open_erasures(bodies: Sequence[bytes]) -> list[str]:
+    return _erasures.decode(_as_array(bodies))
 
 
 def _as_array(bodies: Sequence[bytes]) -> bytes:

@@ -1,8 +1,10 @@
 """The handle of a deployed aggregate."""
 
 import math
+from collections.abc import AsyncIterator, Collection
+from contextlib import AbstractAsyncContextManager
 from datetime import datetime
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar, overload
 
 import trio
 from trio.lowlevel import checkpoint_if_cancelled
@@ -15,6 +17,9 @@ from .._model.records import Committed, Recorded
 from .._model.step import fold
 from . import loading
 from .handle import Handle
+from .reading.consumers import BATCH_SIZE, consume
+from .reading.reader import Batch
+from .reading.readers import Start
 
 S = TypeVar("S")
 C = TypeVar("C")
@@ -117,6 +122,49 @@ class Aggregates(Handle[S, C], Generic[S, C, E]):
                 raise not_found(self._deployment.program, id)  # It has just been erased.
             records += page
         return records[:wanted]
+
+    @overload
+    def consume(
+        self,
+        name: str,
+        *,
+        topic: None = ...,
+        start: Start = ...,
+        batch_size: int = ...,
+        partitions: Collection[int] | None = ...,
+    ) -> AbstractAsyncContextManager[AsyncIterator[Batch[E]]]: ...
+    @overload
+    def consume(
+        self,
+        name: str,
+        *,
+        topic: str,
+        start: Start = ...,
+        batch_size: int = ...,
+        partitions: Collection[int] | None = ...,
+    ) -> AbstractAsyncContextManager[AsyncIterator[Batch[Any]]]: ...
+    def consume(
+        self,
+        name: str,
+        *,
+        topic: str | None = None,
+        start: Start = "beginning",
+        batch_size: int = BATCH_SIZE,
+        partitions: Collection[int] | None = None,
+    ) -> AbstractAsyncContextManager[AsyncIterator[Batch[Any]]]:
+        """Read the events, or a topic, in batches, from where the consumer of this name last acked.
+
+        The iterator waits for new commits and never ends. What is not acked comes again.
+
+        Args:
+            start: Where a consumer begins if its name is new.
+            partitions: Read only these, so that several readers can share a name.
+
+        Raises:
+            trio.BusyResourceError: Another reader of this name has some of the partitions.
+            DefinitionError: The name is stored for another topic, or another kind of consumer.
+        """
+        return consume(self._deployment, name, topic, start, batch_size, partitions)
 
     async def _committed_before(self, id: str, first: FirstAnswer) -> Committed[E]:
         count, records, kernel = first.event_count, [], self._deployment.kernel

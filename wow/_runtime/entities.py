@@ -1,13 +1,18 @@
 """The handle of a deployed entity."""
 
 import math
-from typing import Generic, TypeVar
+from collections.abc import AsyncIterator, Collection
+from contextlib import AbstractAsyncContextManager
+from typing import Any, Generic, TypeVar
 
 import trio
 from trio.lowlevel import checkpoint_if_cancelled
 
 from .._limits import check_seconds
 from .handle import Handle
+from .reading.consumers import BATCH_SIZE, consume
+from .reading.reader import Batch
+from .reading.readers import Start
 
 S = TypeVar("S")
 F = TypeVar("F")
@@ -63,6 +68,29 @@ class Entities(Handle[S, C], Generic[S, F, C]):
         """
         state: S = (await self._existing(id)).state
         return state
+
+    def consume(
+        self,
+        name: str,
+        *,
+        topic: str,
+        start: Start = "beginning",
+        batch_size: int = BATCH_SIZE,
+        partitions: Collection[int] | None = None,
+    ) -> AbstractAsyncContextManager[AsyncIterator[Batch[Any]]]:
+        """Read a topic, in batches, from where the consumer of this name last acked.
+
+        The iterator waits for new commits and never ends. What is not acked comes again.
+
+        Args:
+            start: Where a consumer begins if its name is new.
+            partitions: Read only these, so that several readers can share a name.
+
+        Raises:
+            trio.BusyResourceError: Another reader of this name has some of the partitions.
+            DefinitionError: The name is stored for another topic, or another kind of consumer.
+        """
+        return consume(self._deployment, name, topic, start, batch_size, partitions)
 
     @trio.lowlevel.enable_ki_protection
     async def _send(

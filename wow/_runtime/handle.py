@@ -1,7 +1,7 @@
 """What the handles of aggregates and of entities have in common."""
 
 from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, aclosing
+from contextlib import AbstractAsyncContextManager
 from functools import partial
 from typing import Any, Generic, Literal, TypeVar, Unpack
 
@@ -14,12 +14,13 @@ from .._model.faults import not_found
 from .._model.ledger import Standing
 from . import queries
 from .deployment import Deployment
-from .indexes import id_pages
 from .inspection import Inspection, inspect_ledger
 from .lane import INSIDE_A_LANE
 from .letter import Chore, Letter
 from .pipeline import Failure, Pipeline, open_pipeline
 from .queries import Filter, Page
+from .reading import sweep
+from .reading.consumers import Consumers
 from .watching import StateWatch
 
 S = TypeVar("S")
@@ -37,6 +38,11 @@ class Handle(Generic[S, C]):
     def name(self) -> str:
         """The program's name."""
         return self._deployment.program.name
+
+    @property
+    def consumers(self) -> Consumers:
+        """Handlers, sagas and read models that follow this program, and their upkeep."""
+        return Consumers(self._deployment)
 
     def open_pipeline(
         self, *, window: int = 1024, on_failure: Callable[[Failure], object] | None = None
@@ -73,11 +79,10 @@ class Handle(Generic[S, C]):
         """The ids that follow ``after``, in order."""
         check_count("limit", limit)
         ids: list[str] = []
-        async with aclosing(id_pages(self._deployment, after, min(limit, 1000))) as pages:
-            async for page in pages:
-                ids += page
-                if len(ids) >= limit:
-                    break
+        async for page in self._deployment.id_pages(after, min(limit, 1000)):
+            ids += page
+            if len(ids) >= limit:
+                break
         return ids[:limit]
 
     async def query(
@@ -120,7 +125,8 @@ class Handle(Generic[S, C]):
         )
         await letter.wait()
         if compact:
-            await kernel.storage.write(kernel.storage.store.compact)
+            with trio.CancelScope(shield=True):  # The erasure has happened.
+                await sweep.compact(kernel)
         assert letter.before is not None
         return bool(letter.before.version)
 

@@ -17,6 +17,8 @@ from .committer import Committer, copy_of
 from .loading import fetch_all
 from .operations import Operations
 from .options import Options
+from .reading.readers import Readers
+from .reading.sweep import run_sweeper
 from .snapshots import Snapshotter
 from .storage import Storage
 from .waker import Waker
@@ -47,6 +49,7 @@ class Kernel:
         self.snapshotter = Snapshotter(self.committer, options.snapshot_every)
         self.waker = Waker(self)
         self.operations = Operations(self)
+        self.readers = Readers(self)
         self.nursery: trio.Nursery  # for all that a drain waits for
         self.services: trio.Nursery  # for all that a drain stops at once
 
@@ -80,6 +83,7 @@ class Kernel:
 
     def close(self) -> None:
         self.closed = True
+        self.readers.announce()
         for deployment in self.deployments.values():
             deployment.watchers.wake_all()
 
@@ -111,6 +115,7 @@ class Kernel:
             self.services.start_soon(self.operations.run_scanner, name="wow scanner")
             self.services.start_soon(self.activations.run_passivator, name="wow passivator")
             self.services.start_soon(self.snapshotter.run, name="wow snapshotter")
+            self.services.start_soon(run_sweeper, self, name="wow sweeper")
             task_status.started()
 
     def _find_receipts(

@@ -14,6 +14,11 @@ def _option(check: Callable[..., None], **limits: object) -> Any:
     return attrs.field(validator=lambda _, field, value: check(field.name, value))
 
 
+def _check_flag(name: str, value: bool) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+
+
 def _checked_renames(renames: Mapping[str, str]) -> Mapping[str, str]:
     if not isinstance(renames, Mapping):
         raise TypeError(f"renames must map old names to new ones, got {renames!r}")
@@ -48,4 +53,7 @@ class Options:
     large_value_chars: float = _option(check_count, unbounded=True)
     max_operations: int = _option(check_count)
     retry: float = _option(check_seconds, zero=False)
+    sweep: float = _option(check_seconds, zero=False)
+    prune_topics: bool = _option(_check_flag)
+    drop_unread_topics: bool = _option(_check_flag)
     renames: Mapping[str, str] = attrs.field(factory=dict, converter=_checked_renames)

@@ -19,6 +19,7 @@ from .deployment import Deployment
 from .entities import Entities
 from .kernel import Kernel
 from .options import Options
+from .reading import sweep
 from .runner import Runners, RunnerTable
 from .storage import open_storage
 
@@ -96,6 +97,7 @@ class Runtime:
                 deployment = Deployment(kernel, program, listing, runners)
                 kernel.deployments[program.name] = deployment
                 deployment.start()
+                kernel.readers.announce()
             elif deployment.program is not program or deployment.runners.given != operations:
                 raise DefinitionError(
                     f"another program named {program.name!r}, or the same with other operations, "
@@ -105,9 +107,11 @@ class Runtime:
 
     async def compact(self) -> None:
         """Rewrite the store's files without what was erased or replaced. Commits wait meanwhile."""
-        await trio.lowlevel.checkpoint_if_cancelled()
-        storage = self._kernel.storage
-        await storage.write(storage.store.compact)
+        await sweep.compact(self._kernel)
+
+    async def sweep(self) -> None:
+        """Remove expired receipts, and prune what every consumer has passed, now."""
+        await sweep.sweep(self._kernel)
 
     def statistics(self) -> Statistics:
         """Counts that help with tuning and debugging. It does no I/O."""

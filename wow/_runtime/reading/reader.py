@@ -1,0 +1,172 @@
+"""A reader takes one consumer through some partitions of a log, a batch at a time."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
+
+import trio
+
+from ..._codec import Codec
+from ..._errors import ClosedError, InvalidValueError
+from ..._model.records import Recorded, open_records
+from ..._stores.protocol import Change, RequestKey, RowWrite
+from ..letter import Letter
+from .cursors import ConsumerRows, Cursor, Mark, Registration
+from .pages import read_stretch
+
+if TYPE_CHECKING:
+    from ..deployment import Deployment
+
+E = TypeVar("E", covariant=True)
+
+
+class Batch(Generic[E]):
+    """Records of a log, in the order of their commits. It may hold erasures alone."""
+
+    def __init__(
+        self,
+        reader: "Reader",
+        records: Sequence[Recorded[E]],
+        positions: Sequence[int],
+        erased: Sequence[str],
+        through: int,
+    ) -> None:
+        self._reader = reader
+        self._records = records
+        self._positions = positions
+        self._through = through
+        self.erased = tuple(erased)
+        """Ids to forget first. Any records of theirs in this batch are of a later life."""
+
+    def __repr__(self) -> str:
+        return f"<wow.Batch of {len(self)} records and {len(self.erased)} erasures>"
+
+    def __iter__(self) -> Iterator[Recorded[E]]:
+        return iter(self._records)
+
+    def __len__(self) -> int:
+        return len(self._records)
+
+    def __bool__(self) -> bool:
+        return bool(self._records or self.erased)
+
+    async def ack(self) -> None:
+        """Move the cursor past this batch and all before it, and return once that is durable.
+
+        If this raises `trio.Cancelled`, the cursor has not moved.
+
+        Raises:
+            ClosedError: The ``async with`` that gave the batch has ended.
+        """
+        await self._reader.ack(self._through)
+
+
+class Reader:
+    def __init__(
+        self,
+        deployment: "Deployment",
+        rows: ConsumerRows,
+        registration: Registration,
+        cursor: Cursor,
+        partitions: frozenset[int],
+        limit: int,
+    ) -> None:
+        self.deployment = deployment
+        self.kernel = deployment.kernel
+        self.rows = rows
+        self.registration = registration
+        self.partitions = partitions
+        self.is_open = True
+        self.has_resumed_ids = False
+        self._limit = limit
+        self._codec: Codec[Any] = (
+            deployment.aggregate.events
+            if registration.topic is None
+            else deployment.program.topics[registration.topic][1]
+        )
+        self._mask = None
+        if len(partitions) < len(cursor.positions):
+            self._mask = f"{sum(1 << partition for partition in partitions):x}"
+        self._reading = trio.Lock()
+        self.start_from(cursor)
+
+    def __str__(self) -> str:
+        return f"{self.deployment.program.name}'s {self.registration.kind} {self.rows.name!r}"
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Batch[Any]:
+        async with self._reading:
+            while True:
+                await self.wait()
+                if batch := await self.poll():
+                    return batch
+
+    def start_from(self, cursor: Cursor) -> None:
+        self.cursor = cursor  # as it was at the start
+        self.acked = min(cursor.positions[partition] for partition in self.partitions)
+        self.position = self.acked  # all up to here has been handed out
+
+    def check_open(self) -> None:
+        if self.kernel.closed or self.kernel.committer.failure is not None:
+            raise self.kernel.why_closed(str(self))
+        if not self.is_open:
+            raise ClosedError(f"{self} is no longer being read here. Start it again to go on.")
+
+    def has_read(self, id: str, position: int) -> bool:
+        return position <= self.position or self.cursor.has_passed(id, position)
+
+    def owns(self, id: str) -> bool:
+        return self.deployment.partition_of(id) in self.partitions
+
+    async def wait(self) -> None:
+        """Until there may be something to do."""
+        committer = self.kernel.committer
+        await trio.lowlevel.checkpoint()
+        self.check_open()
+        while committer.position <= self.position and not self.has_resumed_ids:
+            await committer.next_commit()
+            self.check_open()
+
+    async def poll(self) -> Batch[Any]:
+        """The next batch, which may be empty."""
+        takes_all = self._mask is None and self.position >= self.cursor.ceiling
+        end = self.kernel.committer.position
+        batch = await self.read(self.position, end, None if takes_all else self._is_news)
+        self.position = batch._through
+        return batch
+
+    async def read(
+        self, after: int, end: int, wanted: Callable[[str, int], bool] | None = None
+    ) -> Batch[Any]:
+        """A batch from anywhere in the log. `wanted` is asked of each id and position."""
+        storage, listing = self.kernel.storage, self.deployment.listing
+        log = self.registration.log_in(listing)
+        stretch = await storage.read(
+            read_stretch, storage.store, listing, log, after, end, self._limit, wanted
+        )
+        page = stretch.records
+        try:
+            records = open_records(self._codec, page.bodies)
+        except InvalidValueError as error:
+            raise InvalidValueError(f"{self} cannot read a stored record: {error}") from None
+        return Batch(self, records, page.positions, stretch.erased, page.through)
+
+    async def ack(
+        self,
+        position: int,
+        rows: Sequence[RowWrite] = (),
+        releases: Sequence[tuple[RequestKey, float]] = (),
+    ) -> None:
+        """Commit the cursor, and with it whatever else came of handling the records."""
+        await trio.lowlevel.checkpoint_if_cancelled()
+        self.check_open()
+        self.acked = max(self.acked, position)
+        rows = [self.rows.to_mark(Mark(self.acked, self._mask)), *rows]
+        letter = Letter(None, change=Change(0, "", rows=rows, releases=releases))
+        self.kernel.committer.stage(letter)
+        await letter.wait()
+        self.kernel.readers.announce()
+
+    def _is_news(self, id: str, position: int) -> bool:
+        return self.owns(id) and not self.cursor.has_passed(id, position)

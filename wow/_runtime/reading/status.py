@@ -1,0 +1,90 @@
+"""How far consumers have got. Everything here blocks, and needs neither a runtime nor a program."""
+
+from collections.abc import Iterator
+from datetime import datetime
+from typing import Final
+
+import attrs
+
+from ..._stores.protocol import Store
+from ..layout import PROGRAMS, SETTINGS, Listing, Settings
+from .cursors import ConsumerRows, Cursor, Kind, read_space, registrations
+from .pages import entries, read_page
+
+_MAX_PAGE: Final = 1024
+
+
+@attrs.frozen(kw_only=True)
+class ParkedId:
+    """An id that a consumer has set aside, with its later records."""
+
+    id: str
+    version: int
+    """Of the record that failed, or 0 if it was the id's erasure."""
+    at: datetime
+    error: str
+    resumed: bool
+    """An operator has resumed or skipped it, and the consumer has yet to catch up with it."""
+
+
+@attrs.frozen(kw_only=True)
+class ConsumerStatus:
+    """What is stored about a consumer, whether or not it is running."""
+
+    program: str
+    name: str
+    kind: Kind
+    topic: str | None
+    """None if it reads the events."""
+    lag: int
+    """Records and erasures past its cursor. Those of parked ids may be behind it."""
+    parked: tuple[ParkedId, ...]
+
+
+def list_consumers(store: Store, program: str | None = None) -> list[ConsumerStatus]:
+    """The consumers of one program or of all, by program and then by name."""
+    settings = read_space(store, SETTINGS, Settings).get("store")
+    if settings is None:
+        return []
+    return [
+        status
+        for name, listing in read_space(store, PROGRAMS, Listing).items()
+        if program in (None, name)
+        for status in _statuses(store, name, listing, settings.partitions)
+    ]
+
+
+def unread(
+    store: Store, listing: Listing, log: int, cursor: Cursor, end: int
+) -> Iterator[tuple[str, int]]:
+    """The id and position of each record up to `end` that the cursor has not passed."""
+    after, limit = cursor.floor, 1  # Often the first is all that a caller wants.
+    while after < end:
+        page = read_page(store, log, after, end, limit)
+        yield from (entry for entry in entries(listing, log, page) if not cursor.has_passed(*entry))
+        after, limit = page.through, min(4 * limit, _MAX_PAGE)
+
+
+def _statuses(
+    store: Store, program: str, listing: Listing, partitions: int
+) -> Iterator[ConsumerStatus]:
+    for name, registration in registrations(store, listing.number).items():
+        rows = ConsumerRows(listing.number, name)
+        cursor = rows.cursor(store, partitions)
+        lag = sum(
+            store.count_log(log, cursor.ceiling)
+            + sum(1 for _ in unread(store, listing, log, cursor, cursor.ceiling))
+            for log in (registration.log_in(listing), listing.erasures)
+        )
+        parked = tuple(
+            ParkedId(id=id, version=it.version, at=it.at, error=it.error, resumed=it.resumed)
+            for id, it in rows.parked(store).items()
+        )
+        yield ConsumerStatus(
+            program=program,
+            name=name,
+            kind=registration.kind,
+            topic=registration.topic,
+            lag=lag,
+            parked=parked,
+        )
