@@ -7,7 +7,6 @@ import reprlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from operator import length_hint
 from typing import Any, Final, cast
-from zlib import crc32
 
 import trio
 
@@ -18,6 +17,7 @@ from .._model.context import Context
 from .._model.faults import invalid
 from .._model.ledger import Ledger, Standing
 from .._model.program import Aggregate, AnyProgram
+from .._model.records import partition_of
 from .._model.step import Step
 from . import loading
 from .indexes import Indexes
@@ -71,7 +71,7 @@ class Deployment:
         self._context.run(lambda: self.kernel.nursery.start_soon(run, name=name))
 
     def partition_of(self, id: str) -> int:
-        return crc32(id.encode()) % self.kernel.options.partitions
+        return partition_of(id, self.kernel.options.partitions)
 
     def post_message(
         self,

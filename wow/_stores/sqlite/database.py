@@ -112,7 +112,9 @@ class Database:
         return self.row(query, *arguments)[0]
 
     def row(self, query: str, *arguments: object) -> Any:
-        return self.execute(query, arguments).fetchall()[0]
+        # Python 3.12.0 to 3.12.3 warn unless numbered parameters are bound by name.
+        bound = dict(zip("123456789", arguments, strict=False)) if "?1" in query else arguments
+        return self.execute(query, bound).fetchall()[0]
 
     def decoded(self, decoder: msgspec.json.Decoder[T], query: str, *arguments: object) -> T:
         """The result of a query for one JSON value."""
