@@ -93,6 +93,12 @@ def work(agenda):
     return {item.key: work_for(item) for item in agenda.items}
 
 
+def chained_work(agenda):
+    """The report of "first" starts a `RunOnce`."""
+    follows = [item("once", "next")] if "first" in agenda.heard else []
+    return work(Agenda((*agenda.items, *follows)))
+
+
 def init(flags: Hold, ctx: wow.Context) -> Agenda:
     if flags.drop:
         raise wow.Rejected("nothing to drop")
@@ -149,6 +155,7 @@ def aggregate(name, decide):
 
 
 AGENDA, OTHER = entity(), entity("other")
+CHAINED = entity(work=chained_work)
 SOURCED, AWAITING = aggregate("sourced", decide), aggregate("awaiting", decide_slowly)
 PROGRAMS = {it.name: it for it in (AGENDA, OTHER, SOURCED, AWAITING)}
 

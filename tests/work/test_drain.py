@@ -2,15 +2,9 @@ import math
 
 import pytest
 import trio
-from agenda import Reported, Said, begin, entity, heard, item, timer, work
+from agenda import CHAINED, Reported, Said, begin, heard, item, timer
 
 import wow
-
-
-def chain(agenda):
-    """Once "first" has reported, this holds more work of each kind."""
-    more = item("once", "next"), item("run", "not-now")
-    return work(agenda) | (work(type(agenda)(more)) if "first" in agenda.heard else {})
 
 
 async def test_a_drain_stops_runs_and_timers_and_finishes_a_chain_of_run_once(
@@ -19,15 +13,14 @@ async def test_a_drain_stops_runs_and_timers_and_finishes_a_chain_of_run_once(
     jobs.script("first", 4)
     jobs.script("next", 3)
     jobs.script("run", 2)
-    async with running(entity(work=chain)) as (_, agendas):
+    async with running(CHAINED) as (_, agendas):
         await begin(agendas, "a", item("once", "first"), item("run", "run"), timer("timer", 2))
         await trio.sleep(1)
     assert (trio.current_time(), jobs.cancelled) == (7, ["run"])
     assert sorted(jobs.names) == ["first", "next", "run"]
-    async with running(entity(work=chain)) as (_, agendas):
+    async with running(CHAINED) as (_, agendas):
         await trio.sleep(1)
-        texts = await heard(agendas)
-        assert (texts[:3], sorted(texts[3:])) == (["first", "next", "timer"], ["not-now", "run"])
+        assert await heard(agendas) == ["first", "next", "timer", "run"]
 
 
 async def test_a_drain_refuses_new_messages(running, autojump_clock):

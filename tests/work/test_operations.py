@@ -4,7 +4,20 @@ from itertools import pairwise
 
 import pytest
 import trio
-from agenda import AGENDA, Job, Reported, Said, begin, drop, heard, hold, item, timer, until_heard
+from agenda import (
+    AGENDA,
+    CHAINED,
+    Job,
+    Reported,
+    Said,
+    begin,
+    drop,
+    heard,
+    hold,
+    item,
+    timer,
+    until_heard,
+)
 
 import wow
 
@@ -279,3 +292,72 @@ async def test_an_operation_with_no_runner_is_reported_and_waits_for_one(
 def test_a_bad_policy_is_refused_by_name(jobs, options):
     with pytest.raises((TypeError, ValueError), match=next(iter(options))):
         wow.Runner(jobs, **options)
+
+
+async def test_a_run_once_that_a_report_starts_is_claimed_in_that_commit(
+    running, jobs, autojump_clock
+):
+    jobs.script("first", 10)
+    jobs.script("next", FOREVER)
+    async with running(CHAINED, drain=0) as (runtime, agendas):
+        await begin(agendas, "a", item("run", "first"))
+        commits = runtime.statistics().commits
+        await trio.sleep(11)
+        assert runtime.statistics().commits == commits + 1
+        assert (await agendas.inspect("a")).work["next"].status == "claimed"
+    async with running(CHAINED) as (_, agendas):
+        await trio.sleep(1)
+        assert (jobs.names, await heard(agendas)) == (["first", "next"], ["first", "next unknown"])
+
+
+async def test_a_run_once_that_a_report_starts_waits_its_turn_unclaimed(
+    running, jobs, autojump_clock
+):
+    jobs.script("first", 10)
+    jobs.script("x", 10)
+    async with running(CHAINED, max_operations=1) as (_, agendas):
+        await begin(agendas, "a", item("run", "first"))
+        await begin(agendas, "b", item("run", "x"))
+        await trio.sleep(15)
+        assert (await agendas.inspect("a")).work["next"].status == "pending"
+        await trio.sleep(15)
+        assert (jobs.names, await heard(agendas)) == (["first", "x", "next"], ["first", "next"])
+
+
+async def test_a_claim_that_is_rewound_runs_once(running, mock_clock):
+    names = []
+
+    async def runner(job, key):
+        names.append(job.name)
+        if job.name == "first":
+            # An old retry is staged just ahead of the report, and the store sends both back.
+            await pipeline.send("a", hold(timer("t", 100)), request_id="old")
+        return Reported(job.name)
+
+    async with running(CHAINED) as (_, agendas):
+        await begin(agendas, "a")
+        await agendas.send("a", hold(timer("t", 100)), request_id="old")
+    async with running(CHAINED, runner) as (runtime, agendas), agendas.open_pipeline() as pipeline:
+        await agendas.send("a", hold(item("run", "first")))
+        await trio.testing.wait_all_tasks_blocked()
+        await pipeline.flush()
+        assert names == await heard(agendas) == ["first", "next"]
+        assert (pipeline.duplicates, runtime.statistics().running_operations) == (1, 0)
+
+
+async def test_nothing_of_an_erased_life_reaches_the_next(running, autojump_clock):
+    keys = []
+
+    async def stubborn(job, key):
+        keys.append(key)
+        with trio.CancelScope(shield=True):
+            await trio.sleep(10)
+        return Reported(job.name)
+
+    async with running(runner=stubborn) as (_, agendas):
+        await begin(agendas, "a", item("droppable", "old", key="k"))
+        await trio.sleep(1)
+        await agendas.erase("a", compact=False)
+        await begin(agendas, "a", item("run", "new", key="k"))
+        await trio.sleep(100)
+        assert (await heard(agendas), len(set(keys))) == (["new"], 2)

@@ -15,10 +15,11 @@ from msgspec.structs import replace
 from .._errors import DefectError, InvalidValueError, Rejected, WowError
 from .answers import REFUSALS, delivery_key, record_acceptance, record_refusal
 from .context import Context
+from .faults import call, invalid
 from .ledger import ABSENT, Defect, Entry, Held, Ledger, Standing
 from .program import AnyProgram
 from .reconcile import load_stored
-from .step import Step, call, invalid, react, take
+from .step import Step, react, take
 from .work import Delivery
 
 _MAX_ERROR_CHARS: Final = 2000

@@ -16,7 +16,7 @@ from .._model.ledger import Entry
 from .bell import Bell
 from .lane import Lane
 from .letter import Letter
-from .performing import deliver, run_operation
+from .performing import Performer
 from .waker import pace
 
 if TYPE_CHECKING:
@@ -31,6 +31,8 @@ class Operations:
         # As many again may wait for a slot, so that one never stands free for want of a load.
         self._max_tasks = 2 * kernel.options.max_operations
         self.tasks = 0
+        # Claims made ahead of their task's turn. Any other with no task was left by a crash.
+        self.claims: set[tuple[Lane, int]] = set()
         self._room = Bell()
         self._to_scan: dict[Deployment, bool] = {}  # and whether to cut backoffs short
         self._scan_wanted = Bell()
@@ -61,8 +63,7 @@ class Operations:
                     self.scan(lane.deployment)
                 return
             self.tasks += 1
-            scope = lane.operations[entry.incarnation] = trio.CancelScope()
-            perform = partial(self._perform, lane, key, entry, scope, self._epoch)
+            perform = partial(self._perform, Performer(lane, ledger, key, entry), self._epoch)
             lane.deployment.spawn(perform, name=f"wow work {key!r} of {lane}")
 
     def scan(self, deployment: "Deployment", *, after_restart: bool = False) -> None:
@@ -106,6 +107,7 @@ class Operations:
         return (
             entry.kind != "timer"
             and entry.status in ("pending", "claimed")
+            and (entry.status == "pending" or (lane, entry.incarnation) not in self.claims)
             and entry.retry_at is None
             and entry.incarnation not in lane.operations
             and lane.parked.get(entry.incarnation) != self._epoch
@@ -113,25 +115,17 @@ class Operations:
         )
 
     @trio.lowlevel.enable_ki_protection
-    async def _perform(
-        self, lane: Lane, key: str, entry: Entry, scope: trio.CancelScope, epoch: int
-    ) -> None:
-        kernel, must_wait = self._kernel, False
+    async def _perform(self, performer: Performer, epoch: int) -> None:
+        kernel, lane = self._kernel, performer.lane
         try:
-            with scope:
-                perform = deliver if entry.receiver else run_operation
-                must_wait = not await perform(lane, key, entry)
-        except Exception as error:
-            # The outcome could not be committed, or a cancelled runner raised as it unwound.
-            must_wait = not scope.cancel_called
-            if must_wait and kernel.is_open:
-                assert isinstance(error, WowError), error
-                lane.deployment.retry_later(f"work {key!r} of {lane}", error)
+            must_wait = not await performer.perform()
+        except WowError as error:  # The outcome could not be committed.
+            must_wait = True
+            lane.deployment.retry_later(f"work {performer.key!r} of {lane}", error)
         finally:
             self.tasks -= 1
-            del lane.operations[entry.incarnation]
         if must_wait:
-            lane.parked[entry.incarnation] = epoch
+            lane.parked[performer.entry.incarnation] = epoch
             self._with_parked[lane.deployment] = None
         self.follow(lane)
         lane.rest_if_idle(trio.current_time())

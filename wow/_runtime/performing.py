@@ -1,22 +1,24 @@
 """One attempt at an operation or a send, up to the commit of what came of it.
 
-Both functions return False if the work has to wait for a deploy or for an operator.
+A `RunOnce` may run only once a claim on it has been committed. If a report starts one while a slot
+is free, the claim rides in that report's commit, and the same task goes on to run it.
 """
 
 import logging
 import math
 from datetime import timedelta
 from functools import partial
-from typing import Any, Final
+from typing import Final, NamedTuple
 
 import trio
 
 from .._errors import Busy, InvalidValueError, Suspended, WowError
 from .._model import answers, chores
 from .._model.context import Context
-from .._model.ledger import Entry, Standing
+from .._model.ledger import Entry, Ledger, Standing
 from .._model.reconcile import load_stored
 from .._model.step import Step
+from .._stores.protocol import RequestKey
 from .lane import Lane
 from .letter import Chore, Letter
 from .runner import NoRunner, Runner
@@ -26,150 +28,223 @@ logger = logging.getLogger("wow")
 _MAX_DELIVERY_BACKOFF_SECONDS: Final = 60
 
 
-async def run_operation(lane: Lane, key: str, entry: Entry) -> bool:
-    program, incarnation = lane.deployment.program, entry.incarnation
-    if entry.status == "claimed":
-        await _commit(
-            lane, partial(chores.report_unknown, program, key=key, incarnation=incarnation)
-        )
-        return True
-    try:
-        runner, operation = lane.deployment.runners.find(entry)
-    except WowError as error:
-        await _note_obstacle(lane, key, entry, error)
-        return False
+class _Claim(NamedTuple):
+    key: str
+    entry: Entry
+    runner: Runner
+    operation: object
 
-    async with lane.kernel.operations.slots:
-        if entry.kind == "run_once":
-            claim = await _commit(lane, lambda before, _: chores.claim(before, key, incarnation))
-            if not claim.changed_ledger:
-                return True
-            await trio.lowlevel.checkpoint_if_cancelled()
-        elif _is_suspended(lane):
-            return True
-        chore: Chore
+
+class Performer:
+    """What one task knows of its work. Cancelling its scope in `lane.operations` stops the work."""
+
+    __slots__ = ("_claim", "_has_slot", "_ledger", "_operations", "_scope", "entry", "key", "lane")
+
+    def __init__(self, lane: Lane, ledger: Ledger, key: str, entry: Entry) -> None:
+        self.lane, self.key, self.entry = lane, key, entry
+        self._ledger = ledger
+        self._operations = lane.kernel.operations
+        self._has_slot = False
+        self._claim: _Claim | None = None
+        self._open_scope()
+
+    async def perform(self) -> bool:
+        """Returns False if the work has to wait for a deploy or for an operator."""
         try:
-            report = await _attempt(runner, operation, _idempotency_key(lane, entry))
+            if self.entry.receiver is None:
+                return await self._operate()
+            with self._scope:
+                return await self._deliver(*self.entry.receiver)
+            return True  # It was stopped.
+        finally:
+            self._let_go()
+            del self.lane.operations[self.entry.incarnation]
+
+    async def _operate(self) -> bool:
+        if self.entry.status == "claimed":
+            await self._commit(self._report_unknown)
+            return True
+        try:
+            runner, operation = self.lane.deployment.runners.find(self.entry)
+        except WowError as error:
+            await self._note_obstacle(error)
+            return False
+        if not ((self._take_slot() or await self._wait_for_slot()) and await self._may_run()):
+            return True
+        while chore := await self._attempt(runner, operation):
+            self._let_go()
+            await self._commit(partial(self._claim_after, chore))
+            if self._claim is None:
+                break
+            del self.lane.operations[self.entry.incarnation]
+            self.key, self.entry, runner, operation = self._claim
+            self._open_scope()
+        return True
+
+    async def _may_run(self) -> bool:
+        if self.entry.kind == "run_once":
+            key, incarnation = self.key, self.entry.incarnation
+            claim = await self._commit(lambda before, _: chores.claim(before, key, incarnation))
+            return claim.changed_ledger
+        assert self.lane.memory is not None
+        return self.lane.memory.standing.ledger.defect is None
+
+    async def _attempt(self, runner: Runner, operation: object) -> Chore | None:
+        """Call the runner, and give the chore that stores its outcome, unless it was stopped."""
+        self._scope.deadline = deadline = trio.current_time() + runner.time_limit
+        try:
+            with self._scope:
+                report = await _call(runner, operation, self._ledger.idempotency_key(self.entry))
+                return partial(self._report, report)
+            if trio.current_time() < deadline:
+                return None
+            raise TimeoutError(f"the runner took more than its time limit of {runner.time_limit} s")
         except Exception as error:
             await trio.lowlevel.checkpoint_if_cancelled()
             # The exception's text may hold a payload, so that is stored, and not logged.
-            logger.warning("%s: work %r failed with %s.", lane, key, type(error).__name__)
-            chore = _after_failure(lane, key, entry, runner, operation, error)
-        else:
-            chore = partial(chores.report, program, key=key, incarnation=incarnation, value=report)
-    await _commit(lane, chore)
-    return True
+            logger.warning("%s: work %r failed with %s.", self.lane, self.key, type(error).__name__)
+            return self._after_failure(runner, operation, error)
 
+    def _after_failure(self, runner: Runner, operation: object, error: Exception) -> Chore:
+        key, entry, failures, report = self.key, self.entry, self.entry.failures + 1, None
+        if entry.kind == "run" and runner.give_up is not None:
+            try:
+                report = runner.give_up(operation, error, failures)
+            except Exception as give_up_error:
+                error = give_up_error
 
-async def deliver(lane: Lane, key: str, entry: Entry) -> bool:
-    assert entry.receiver is not None
-    await trio.lowlevel.checkpoint_if_cancelled()
-    kernel, (name, id) = lane.kernel, entry.receiver
-    receiver = kernel.deployment_named(name)
-    if receiver is None:
-        return False
-    creating = entry.kind == "create"
-    try:
-        message = load_stored(
-            receiver.program.codec_for(creating=creating), entry.value, entry.schema
-        )
-    except InvalidValueError as error:
-        await _note_obstacle(lane, key, entry, error)
-        return False
+        def chore(before: Standing, ctx: Context) -> Step:
+            if entry.kind == "run" and report is None:
+                retry_at = ctx.now + timedelta(seconds=runner.delay(failures))
+                return chores.note_failure(before, key, entry.incarnation, error, retry_at)
+            noted = chores.note_failure(before, key, entry.incarnation, error, None).after
+            if report is None:
+                return self._report_unknown(noted, ctx)
+            return self._report(report, noted, ctx)
 
-    request_id = _idempotency_key(lane, entry)
-    request = answers.delivery_key(request_id)
-    rejection, delay = None, kernel.options.retry
-    while True:
-        try:
-            letter = Letter(
-                receiver.lane_with_room(id),
-                message,
-                creating,
-                request=request,
-                request_id=request_id,
-                sender=f"{lane.deployment.program.name}/{lane.id}",
-                correlation_id=entry.correlation_id,
-                causation_id=entry.causation_id,
-                keep_receipt=math.inf,
-                from_work=True,
-            )
-            await letter.post().wait()
-        except answers.REFUSALS as refusal:
-            rejection = answers.as_rejection(refusal)
-        except Suspended:
+        return chore
+
+    def _report(self, report: object, before: Standing, ctx: Context) -> Step:
+        program = self.lane.deployment.program
+        return chores.report(program, before, ctx, self.key, self.entry.incarnation, report)
+
+    def _report_unknown(self, before: Standing, ctx: Context) -> Step:
+        program = self.lane.deployment.program
+        return chores.report_unknown(program, before, ctx, self.key, self.entry.incarnation)
+
+    def _claim_after(self, chore: Chore, before: Standing, ctx: Context) -> Step:
+        self._let_go()  # After a rewind, this step is decided for a second time.
+        step = chore(before, ctx)
+        for key, entry in step.after.ledger.work.items():
+            if entry.kind == "run_once" and entry.incarnation > before.ledger.incarnations:
+                try:
+                    runner, operation = self.lane.deployment.runners.find(entry)
+                except WowError:
+                    continue
+                if self._take_slot():
+                    self._claim = _Claim(key, entry, runner, operation)
+                    self._operations.claims.add((self.lane, entry.incarnation))
+                    step.after = chores.claim(step.after, key, entry.incarnation).after
+                break
+        return step
+
+    async def _deliver(self, name: str, id: str) -> bool:
+        await trio.lowlevel.checkpoint_if_cancelled()
+        lane, entry, kernel = self.lane, self.entry, self.lane.kernel
+        receiver = kernel.deployment_named(name)
+        if receiver is None:
             return False
-        except WowError as error:
-            if not kernel.is_open:
-                raise
-            if isinstance(error, Busy):
+        creating = entry.kind == "create"
+        try:
+            codec = receiver.program.codec_for(creating=creating)
+            message = load_stored(codec, entry.value, entry.schema)
+        except InvalidValueError as error:
+            await self._note_obstacle(error)
+            return False
+
+        request_id = self._ledger.idempotency_key(entry)
+        request = answers.delivery_key(request_id)
+        rejection, delay = None, kernel.options.retry
+        while True:
+            try:
+                letter = Letter(
+                    receiver.lane_with_room(id),
+                    message,
+                    creating,
+                    request=request,
+                    request_id=request_id,
+                    sender=f"{lane.deployment.program.name}/{lane.id}",
+                    correlation_id=entry.correlation_id,
+                    causation_id=entry.causation_id,
+                    keep_receipt=math.inf,
+                    from_work=True,
+                )
+                await letter.post().wait()
+            except answers.REFUSALS as refusal:
+                rejection = answers.as_rejection(refusal)
+            except Suspended:
+                return False
+            except Busy:
                 await trio.sleep(kernel.options.retry)
-            else:  # The receiver cannot be loaded.
-                await _note_obstacle(lane, key, entry, error)
+                continue
+            except WowError as error:  # The receiver could not be loaded.
+                if not kernel.is_open:
+                    raise
+                await self._note_obstacle(error)
                 await trio.sleep(delay)
                 delay = min(2 * delay, _MAX_DELIVERY_BACKOFF_SECONDS)
-            continue
-        break
+                continue
+            break
 
-    chore = partial(
-        chores.report_delivery,
-        lane.deployment.program,
-        key=key,
-        incarnation=entry.incarnation,
-        rejection=rejection,
-    )
-    await Letter(lane, chore=chore, release=(receiver.number, id, request)).post().wait()
-    return True
+        chore = partial(
+            chores.report_delivery,
+            lane.deployment.program,
+            key=self.key,
+            incarnation=entry.incarnation,
+            rejection=rejection,
+        )
+        await self._commit(chore, release=(receiver.number, id, request))
+        return True
+
+    async def _note_obstacle(self, error: WowError) -> None:
+        key, incarnation = self.key, self.entry.incarnation
+        await self._commit(lambda before, _: chores.note_obstacle(before, key, incarnation, error))
+        problem = error if isinstance(error, NoRunner) else f"{type(error).__name__}. Inspect it."
+        self.lane.warn_once("%s: work %r cannot start: %s", key, problem, level=logging.ERROR)
+
+    async def _commit(self, chore: Chore, release: RequestKey | None = None) -> Letter:
+        letter = Letter(self.lane, chore=chore, release=release).post()
+        await letter.wait()
+        return letter
+
+    def _open_scope(self) -> None:
+        self._scope = self.lane.operations[self.entry.incarnation] = trio.CancelScope()
+
+    def _take_slot(self) -> bool:
+        if self._operations.slots.available_tokens:
+            self._operations.slots.acquire_on_behalf_of_nowait(self)
+            self._has_slot = True
+        return self._has_slot
+
+    async def _wait_for_slot(self) -> bool:
+        with self._scope:
+            await self._operations.slots.acquire_on_behalf_of(self)
+            self._has_slot = True
+        if self._scope.cancel_called:
+            return False
+        self._open_scope()
+        return True
+
+    def _let_go(self) -> None:
+        if self._claim is not None:
+            self._operations.claims.discard((self.lane, self._claim.entry.incarnation))
+            self._claim = None
+        if self._has_slot:
+            self._has_slot = False
+            self._operations.slots.release_on_behalf_of(self)
 
 
 @trio.lowlevel.disable_ki_protection
-async def _attempt(runner: Runner, operation: object, key: str) -> object:
-    with trio.move_on_after(runner.time_limit):
-        return await runner.run(operation, key)
-    raise TimeoutError(f"the runner took more than its time limit of {runner.time_limit} s")
-
-
-def _after_failure(
-    lane: Lane, key: str, entry: Entry, runner: Runner, operation: Any, error: Exception
-) -> Chore:
-    program, incarnation, failures = lane.deployment.program, entry.incarnation, entry.failures + 1
-    report = None
-    if entry.kind == "run" and runner.give_up is not None:
-        try:
-            report = runner.give_up(operation, error, failures)
-        except Exception as give_up_error:
-            error = give_up_error
-
-    def chore(before: Standing, ctx: Context) -> Step:
-        if entry.kind == "run" and report is None:
-            retry_at = ctx.now + timedelta(seconds=runner.delay(failures))
-            return chores.note_failure(before, key, incarnation, error, retry_at)
-        noted = chores.note_failure(before, key, incarnation, error, None).after
-        if report is None:
-            return chores.report_unknown(program, noted, ctx, key, incarnation)
-        return chores.report(program, noted, ctx, key, incarnation, report)
-
-    return chore
-
-
-async def _note_obstacle(lane: Lane, key: str, entry: Entry, error: WowError) -> None:
-    await _commit(
-        lane, lambda before, _: chores.note_obstacle(before, key, entry.incarnation, error)
-    )
-    problem = error if isinstance(error, NoRunner) else f"{type(error).__name__}. Inspect it."
-    lane.warn_once("%s: work %r cannot start: %s", key, problem, level=logging.ERROR)
-
-
-async def _commit(lane: Lane, chore: Chore) -> Letter:
-    letter = Letter(lane, chore=chore).post()
-    await letter.wait()
-    return letter
-
-
-def _idempotency_key(lane: Lane, entry: Entry) -> str:
-    assert lane.memory is not None
-    return lane.memory.standing.ledger.idempotency_key(entry)
-
-
-def _is_suspended(lane: Lane) -> bool:
-    return lane.memory is not None and lane.memory.standing.ledger.defect is not None
+async def _call(runner: Runner, operation: object, key: str) -> object:
+    await trio.lowlevel.checkpoint_if_cancelled()
+    return await runner.run(operation, key)
