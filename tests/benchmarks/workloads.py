@@ -29,6 +29,11 @@ WORKLOADS = {
     ),
     "hot": Workload("256 callers, one aggregate", _deposits(256, 1, 200_000), _peer_deposits(1)),
     "alone": Workload("one caller", _deposits(1, 1000, 6_000), _peer_deposits(1000)),
+    "consumer": Workload(
+        "a consumer catching up, decoded",
+        ("catching_up", "consume", {"count": 200_000}),
+        ("catching_up", "peer", {"count": 100_000}),
+    ),
     "orders": Workload(
         "orders, placed to emailed (DBOS)",
         ("orders", "orders", {"callers": 256, "count": 20_000}),

@@ -6,7 +6,6 @@ is free, the claim rides in that report's commit, and the same task goes on to r
 
 import logging
 import math
-from datetime import timedelta
 from functools import partial
 from typing import Final, NamedTuple
 
@@ -103,26 +102,8 @@ class Performer:
             await trio.lowlevel.checkpoint_if_cancelled()
             # The exception's text may hold a payload, so that is stored, and not logged.
             logger.warning("%s: work %r failed with %s.", self.lane, self.key, type(error).__name__)
-            return self._after_failure(runner, operation, error)
-
-    def _after_failure(self, runner: Runner, operation: object, error: Exception) -> Chore:
-        key, entry, failures, report = self.key, self.entry, self.entry.failures + 1, None
-        if entry.kind == "run" and runner.give_up is not None:
-            try:
-                report = runner.give_up(operation, error, failures)
-            except Exception as give_up_error:
-                error = give_up_error
-
-        def chore(before: Standing, ctx: Context) -> Step:
-            if entry.kind == "run" and report is None:
-                retry_at = ctx.now + timedelta(seconds=runner.delay(failures))
-                return chores.note_failure(before, key, entry.incarnation, error, retry_at)
-            noted = chores.note_failure(before, key, entry.incarnation, error, None).after
-            if report is None:
-                return self._report_unknown(noted, ctx)
-            return self._report(report, noted, ctx)
-
-        return chore
+            program = self.lane.deployment.program
+            return runner.after_failure(program, self.key, self.entry, operation, error)
 
     def _report(self, report: object, before: Standing, ctx: Context) -> Step:
         program = self.lane.deployment.program

@@ -1,6 +1,7 @@
 """How an operation is run: its time limit, its backoff, and when to give up."""
 
 from collections.abc import Awaitable, Callable, Mapping
+from datetime import timedelta
 from typing import Any, TypeAlias, Union
 
 import attrs
@@ -9,8 +10,11 @@ import msgspec
 from .._codec import Codec
 from .._errors import DefinitionError, InvalidValueError
 from .._limits import check_seconds
-from .._model.ledger import Entry
+from .._model import chores
+from .._model.context import Context
+from .._model.ledger import Entry, Standing
 from .._model.program import AnyProgram
+from .._model.step import Step
 
 Runners: TypeAlias = Mapping[type, Callable[[Any, str], Awaitable[object]]]
 
@@ -50,6 +54,28 @@ class Runner:
 
     async def __call__(self, operation: Any, key: str) -> object:
         return await self.run(operation, key)
+
+    def after_failure(
+        self, program: AnyProgram, key: str, entry: Entry, operation: object, error: Exception
+    ) -> Callable[[Standing, Context], Step]:
+        """The chore that records a failed attempt, and backs off, gives up or reports unknown."""
+        incarnation, failures, report = entry.incarnation, entry.failures + 1, None
+        if entry.kind == "run" and self.give_up is not None:
+            try:
+                report = self.give_up(operation, error, failures)
+            except Exception as give_up_error:
+                error = give_up_error
+
+        def chore(before: Standing, ctx: Context) -> Step:
+            if entry.kind == "run" and report is None:
+                retry_at = ctx.now + timedelta(seconds=self.delay(failures))
+                return chores.note_failure(before, key, incarnation, error, retry_at)
+            noted = chores.note_failure(before, key, incarnation, error, None).after
+            if report is None:
+                return chores.report_unknown(program, noted, ctx, key, incarnation)
+            return chores.report(program, noted, ctx, key, incarnation, report)
+
+        return chore
 
     def delay(self, failures: int) -> float:
         a_century = 100 * 365 * 86400
