@@ -9,6 +9,7 @@ block keeps it out of the script:
 """
 
 import ast
+import csv
 import os
 import re
 import runpy
@@ -16,6 +17,7 @@ import subprocess
 import sys
 import textwrap
 import time
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -41,6 +43,20 @@ ROWS = (
 
 def name_of(page):
     return page.relative_to(ROOT).as_posix()
+
+
+def totals(result):
+    return result.stdout.partition("\n")[0]
+
+
+def reported_activities(result):
+    counts = [line.split(maxsplit=1) for line in result.stdout.splitlines()[1:]]
+    return {ast.literal_eval(name): int(count.replace(",", "")) for count, name in counts}
+
+
+def last_activities(content):
+    rows = csv.DictReader(content.splitlines())
+    return Counter({row["case:concept:name"]: row["concept:name"] for row in rows}.values())
 
 
 @pytest.fixture
@@ -102,21 +118,23 @@ def test_the_bank_pays_two_bills_of_three_and_nothing_more_on_a_second_run(run):
 
 
 def test_a_log_loaded_twice_is_stored_once(load):
-    assert [load(HEADER + ROWS).stdout for _ in range(2)] == ["3 events in 2 cases\n"] * 2
+    report = "3 events in 2 cases\n      1 'Check'\n      1 'Receive'\n"
+    assert [load(HEADER + ROWS).stdout for _ in range(2)] == [report] * 2
 
 
 def test_another_log_gets_its_own_store_unless_one_is_named(load):
     more = HEADER + "c-1,t-9,Decide,2020-04-01 09:00:00+02:00\nc-2,t-8,Check,2020-04-01 09:00Z\n"
     load(HEADER + ROWS)
-    assert load(more).stdout == "2 events in 2 cases\n"
+    assert totals(load(more)) == "2 events in 2 cases"
     load(HEADER + ROWS, "--store", "all.db")
-    assert load(more, "--store", "all.db").stdout == "5 events in 2 cases\n"
+    assert totals(load(more, "--store", "all.db")) == "5 events in 2 cases"
+    assert totals(load(HEADER, "--store", "all.db")) == "5 events in 2 cases"
 
 
 @pytest.mark.parametrize("delimiter", [" , ", ";", "\t"])
 def test_a_log_saved_by_a_spreadsheet_loads_the_same(load, delimiter):
     content = f"\ufeff{HEADER.title()}\n{ROWS},,,\n".replace(",", delimiter).replace("\n", "\r\n")
-    assert load(content).stdout == "3 events in 2 cases\n"
+    assert totals(load(content)) == "3 events in 2 cases"
 
 
 @pytest.mark.parametrize(
@@ -168,7 +186,10 @@ async def test_a_load_killed_part_way_ends_whole_and_in_order(load, tmp_path):
 
     async with wow.open_runtime(store) as runtime:
         assert 0 < (await (await runtime.deploy(program)).read("long")).events < cases["long"]
-    assert load(content, "--store", store).stdout == "2,000 events in 101 cases\n"
+    for options in (), ("--rebuild",):
+        result = load(content, "--store", store, *options)
+        assert totals(result) == "2,000 events in 101 cases"
+        assert reported_activities(result) == last_activities(content)
     assert await activities() == {
         case: [f"Step {step}" for step in range(length)] for case, length in cases.items()
     }
@@ -182,8 +203,13 @@ def kill_once_stored(text, arguments, store):
         process.kill()
 
 
-def test_the_real_log_has_8577_events_in_1434_cases(run):
+def test_the_real_log_matches_its_csv_after_a_kill_and_a_rebuild(run, tmp_path):
     path = Path(os.environ.get("WOW_PERMITS_CSV", "")).absolute()
     if not path.is_file():
         pytest.skip("WOW_PERMITS_CSV does not name the real log; see docs/tutorials/permits.md")
-    assert run(PERMITS, path).stdout == "8,577 events in 1,434 cases\n"
+    store = tmp_path / "real.db"
+    kill_once_stored(b"T10 Determine", [PERMITS, path, "--store", store], store)
+    for options in (), ("--rebuild",):
+        result = run(PERMITS, path, "--store", store, *options)
+        assert totals(result) == "8,577 events in 1,434 cases"
+        assert reported_activities(result) == last_activities(path.read_text("utf-8"))

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import attrs
 import trio
+from sqlite_utils import Database
 
 import wow
 
@@ -47,6 +48,19 @@ def evolve(case: Case, event: Performed) -> Case:
 
 CASE = wow.Aggregate("case", initial=Case(), decide=decide, evolve=evolve)
 Cases = wow.Aggregates[Case, Record, Performed]
+
+BY_ACTIVITY = "SELECT activity, count(*) AS cases FROM latest GROUP BY 1 ORDER BY 2 DESC, 1"
+
+
+def create_tables(db: Database) -> None:
+    db.execute("CREATE TABLE latest (id TEXT PRIMARY KEY, activity TEXT NOT NULL)")
+
+
+def note_latest(db: Database, batch: wow.Batch[Performed]) -> None:
+    for id in batch.erased:
+        db.table("latest").delete_where("id = ?", [id])
+    rows = ({"id": record.id, "activity": record.event.activity} for record in batch)
+    db.table("latest").insert_all(rows, replace=True)
 
 
 @attrs.frozen
@@ -125,14 +139,33 @@ async def call(cases: Cases, backlog: Iterator[list[Row]]) -> None:
                 raise BadLine(row.line, error) from None
 
 
-async def load(log: dict[str, list[Row]], store: str) -> list[Case]:
+async def count_stored(cases: Cases) -> str:
+    ids: list[str] = []
+    while page := await cases.ids(after=ids[-1] if ids else ""):
+        ids += page
+    events = sum([(await cases.read(id)).events for id in ids])
+    return f"{events:,} events in {len(ids):,} cases"
+
+
+async def load(log: dict[str, list[Row]], store: str, rebuild: bool) -> list[str]:
+    """The lines of the report."""
     async with wow.open_runtime(store, keep_receipts=math.inf) as runtime:
         cases = await runtime.deploy(CASE)
+        latest = await cases.consumers.read_model(
+            "latest", f"{store.removesuffix('.db')}-latest.db", note_latest, setup=create_tables
+        )
         backlog = iter(log.values())
         async with trio.open_nursery() as nursery:
             for _ in range(CALLERS):
                 nursery.start_soon(call, cases, backlog)
-        return [await cases.read(id) for id in log]
+        if rebuild:
+            await latest.rebuild()
+        await cases.consumers.wait_for("latest")
+        counts = await latest.query(BY_ACTIVITY)
+        return [
+            await count_stored(cases),
+            *(f"{it['cases']:7,} {it['activity']!r}" for it in counts),
+        ]
 
 
 def main() -> None:
@@ -141,20 +174,21 @@ def main() -> None:
     parser.add_argument(
         "--store", help="a SQLite file (default: permits-DIGEST.db, named after the CSV's content)"
     )
+    parser.add_argument("--rebuild", action="store_true", help="build the read model afresh")
     arguments = parser.parse_args()
     try:
         content = arguments.csv.read_bytes()
         store = arguments.store
         if store is None:
             store = f"permits-{hashlib.sha256(content).hexdigest()[:12]}.db"
-        stored = trio.run(load, read_log(content), store)
+        report = trio.run(load, read_log(content), store, arguments.rebuild)
     except* BadLine as errors:
         sys.exit(f"{arguments.csv}, {errors.exceptions[0]}")
     except* (OSError, ValueError, wow.WowError) as errors:
         sys.exit(str(errors.exceptions[0]))
     except* KeyboardInterrupt:
         sys.exit("Interrupted. Run the same command to go on.")
-    print(f"{sum(case.events for case in stored):,} events in {len(stored):,} cases")
+    print(*report, sep="\n")
     print(f"Stored in {store}", file=sys.stderr)
 
 

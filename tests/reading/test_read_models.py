@@ -1,7 +1,7 @@
 import shutil
 import sqlite3
 import threading
-from contextlib import closing
+from contextlib import closing, suppress
 
 import pytest
 import trio
@@ -183,3 +183,30 @@ async def test_a_reader_cannot_write(deployed, start):
         model = await start(accounts)
         with pytest.raises(sqlite3.OperationalError, match="readonly"):
             await model.read(lambda db: db.execute("DELETE FROM deposits"))
+
+
+async def test_scripts_and_nested_transactions_work_inside_a_handler(deployed, path):
+    def setup(db):
+        db.executescript("CREATE TABLE deposits (id, cents); CREATE INDEX ids ON deposits (id);")
+
+    def handler(db, batch):
+        keep(db, batch)
+        with suppress(ZeroDivisionError), db.atomic():
+            keep(db, batch)
+            raise ZeroDivisionError
+
+    async with deployed() as accounts:
+        model = await accounts.consumers.read_model("all", path, handler, setup=setup)
+        await deposit(accounts, a=[1])
+        assert await amounts(model, accounts) == [1]
+
+
+async def test_a_cancelled_runtime_leaves_no_thread_of_a_read_model(deployed, start):
+    with trio.CancelScope() as scope:
+        async with deployed() as accounts:
+            await start(accounts)
+            await deposit(accounts, a=[1])
+            scope.cancel()
+    assert [it.name for it in threading.enumerate() if it.name.startswith("wow")] == []
+    async with deployed() as accounts:
+        assert await amounts(await start(accounts), accounts) == [1]

@@ -118,3 +118,11 @@ async def test_a_failed_sweep_is_logged_and_the_next_one_runs(tap, autojump_cloc
         assert tap.scan_receipts(b"", 10)[0] != []
         await trio.sleep(300)
         assert tap.scan_receipts(b"", 10)[0] == []
+
+
+@pytest.mark.parametrize(
+    "option", [{"sweep": 0}, {"prune_topics": "no"}, {"drop_unread_topics": None}]
+)
+def test_a_bad_option_of_the_sweep_is_named(option):
+    with pytest.raises((TypeError, ValueError), match=next(iter(option))):
+        wow.open_runtime("memory:", **option)
