@@ -14,7 +14,7 @@ ERRORS = """
 """
 DEFINING = "Aggregate Context Create Entity Migration Run RunOnce Send Timer Work register_type"
 RUNNING = """
-    Aggregates Committed Entities Failure Filter Inspection Match Page
+    Aggregates Committed Entities Failure Filter Finding Inspection Match Page
     Pipeline Recorded Runner Runners Runtime
     Statistics Suspension WorkStatus open_runtime
 """
@@ -38,7 +38,7 @@ def test_nothing_else_looks_public():
 @pytest.mark.parametrize(
     ("cls", "members"),
     [
-        (wow.Runtime, "compact deploy statistics sweep"),
+        (wow.Runtime, "check compact deploy statistics sweep"),
         (wow.Consumers, "list read_model remove reset resume saga skip subscribe wait_for"),
         (wow.ReadModel, "query read rebuild stop"),
         (wow.Aggregates, f"{HANDLE} history"),

@@ -30,6 +30,7 @@ from ._model.work import Create, Run, RunOnce, Send, Timer, Work
 from ._open import open_runtime
 from ._runtime.aggregates import Aggregates
 from ._runtime.entities import Entities
+from ._runtime.evolving.checking import Finding
 from ._runtime.inspection import Inspection, Suspension, WorkStatus
 from ._runtime.pipeline import Failure, Pipeline
 from ._runtime.queries import Filter, Match, Page
@@ -62,6 +63,7 @@ __all__ = [
     "Entity",
     "Failure",
     "Filter",
+    "Finding",
     "Inspection",
     "InvalidValueError",
     "Match",

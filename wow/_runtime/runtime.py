@@ -17,6 +17,7 @@ from .aggregates import Aggregates
 from .clock import current_clock
 from .deployment import Deployment
 from .entities import Entities
+from .evolving.checking import Finding, check_program
 from .kernel import Kernel
 from .options import Options
 from .reading import sweep
@@ -80,10 +81,7 @@ class Runtime:
         Raises:
             DefinitionError: The name is taken, or what is stored under it forbids this program.
         """
-        if not isinstance(program, Aggregate | Entity):
-            raise TypeError(f"deploy takes a wow.Aggregate or a wow.Entity, got {program!r}")
-        if not isinstance(operations, Mapping) or not all(isinstance(k, type) for k in operations):
-            raise TypeError(f"operations must map classes to their runners, got {operations!r}")
+        _check_arguments("deploy", program, operations)
         kernel = self._kernel
         async with self._deploying:
             if not kernel.is_open:
@@ -91,7 +89,7 @@ class Runtime:
             deployment = kernel.deployments.get(program.name)
             if deployment is None:
                 runners = RunnerTable(program, operations)
-                listing = await kernel.catalog.register(program)
+                listing = await kernel.catalog.register(program, runners.given)
                 if not kernel.is_open:
                     raise kernel.why_closed(f"program {program.name!r}")
                 deployment = Deployment(kernel, program, listing, runners)
@@ -104,6 +102,15 @@ class Runtime:
                     "is already deployed. Use the handle from that deploy, or another name."
                 )
         return Aggregates(deployment) if isinstance(program, Aggregate) else Entities(deployment)
+
+    async def check(
+        self, program: AnyProgram, *, operations: Runners = _NO_RUNNERS
+    ) -> list[Finding]:
+        """Try a program on every id stored under its name, without deploying it or writing."""
+        _check_arguments("check", program, operations)
+        storage = self._kernel.storage
+        pages = storage.walk(check_program(storage.store, program, operations))
+        return [finding async for page in pages for finding in page]
 
     async def compact(self) -> None:
         """Rewrite the store's files without what was erased or replaced. Commits wait meanwhile."""
@@ -130,6 +137,13 @@ class Runtime:
             passivations=kernel.activations.passivated,
             snapshots=kernel.snapshotter.taken,
         )
+
+
+def _check_arguments(method: str, program: object, operations: object) -> None:
+    if not isinstance(program, Aggregate | Entity):
+        raise TypeError(f"{method} takes a wow.Aggregate or a wow.Entity, got {program!r}")
+    if not isinstance(operations, Mapping) or not all(isinstance(k, type) for k in operations):
+        raise TypeError(f"operations must map classes to their runners, got {operations!r}")
 
 
 @asynccontextmanager

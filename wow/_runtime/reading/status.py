@@ -7,7 +7,8 @@ from typing import Final
 import attrs
 
 from ..._stores.protocol import Store
-from ..layout import PROGRAMS, SETTINGS, Listing, Settings
+from ..layout import SETTINGS, Listing, Settings
+from ..names import read_names
 from .cursors import ConsumerRows, Cursor, Kind, read_space, registrations
 from .pages import entries, read_page
 
@@ -48,7 +49,7 @@ def list_consumers(store: Store, program: str | None = None) -> list[ConsumerSta
         return []
     return [
         status
-        for name, listing in read_space(store, PROGRAMS, Listing).items()
+        for name, listing in read_names(store).programs.items()
         if program in (None, name)
         for status in _statuses(store, name, listing, settings.partitions)
     ]
