@@ -90,6 +90,7 @@ class Runtime:
             if deployment is None:
                 runners = RunnerTable(program, operations)
                 listing = await kernel.catalog.register(program, runners.given)
+                await trio.lowlevel.checkpoint_if_cancelled()
                 if not kernel.is_open:
                     raise kernel.why_closed(f"program {program.name!r}")
                 deployment = Deployment(kernel, program, listing, runners)
