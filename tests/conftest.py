@@ -15,7 +15,7 @@ from wow._runtime.runtime import run_on_store
 from wow._stores.locations import store_opener
 
 # Every store that can be reopened, as a function from an unused path to a location.
-STORES = {"sqlite": lambda path: f"{path}.db"}
+STORES = {"sqlite": lambda path: f"{path}.db", "journal": lambda path: f"journal:{path}"}
 
 # Only a test that has already failed waits this long.
 PATIENCE_SECONDS = 20

@@ -12,7 +12,10 @@ import trio
 
 from .workloads import WORKLOADS
 
-STORES = {"sqlite": lambda directory: directory / "wow.db"}
+STORES = {
+    "sqlite": lambda directory: directory / "wow.db",
+    "journal": lambda directory: f"journal:{directory}/wow",
+}
 
 
 def measure(side, store, parent):

@@ -16,6 +16,12 @@ def store_opener(location: str | PathLike[str], *, read_only: bool = False) -> C
         raise TypeError(f"store must be a str or a path, got {location!r}")
     if location == "memory:":
         return partial(SQLiteStore, None)
+    if isinstance(location, str) and location.startswith("journal:"):
+        from .journal import JournalStore  # only those who use it wait for its import
+
+        if not (directory := location.removeprefix("journal:")):
+            raise ValueError('store "journal:" must name a directory, as in "journal:data".')
+        return partial(JournalStore, Path(directory).absolute(), read_only=read_only)
     # A mistyped location must not quietly become a file of that name. One letter is a drive.
     if isinstance(location, str) and (mistake := re.match(r"$|:memory:|[a-z][\w+]+:", location)):
         raise ValueError(

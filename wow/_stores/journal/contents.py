@@ -1,0 +1,263 @@
+"""What the store holds: the last checkpoint's blocks, and the groups committed since."""
+
+from collections.abc import Iterator, Sequence
+from typing import Final
+
+import msgspec
+
+from wow._errors import CorruptStoreError
+from wow._stores.protocol import PAGE_BYTES, Change, Stream
+from wow.journal._core import BlockingJournal
+
+from .blocks import GROUP, MANIFEST, PART, Blocks, encode
+from .log import Log
+from .receipts import Receipts
+from .table import Run, Table
+
+_MANIFEST_ID: Final = 0
+_VERSION_BYTES: Final = 8
+_TAIL_BYTES_AN_ITEM: Final = 512
+
+
+class Group(msgspec.Struct, array_like=True):
+    changes: Sequence[Change] = ()
+    now: float = 0
+    expires: bool = False
+    prunes: tuple[int, Sequence[int]] | None = None
+
+
+class Manifest(msgspec.Struct):
+    position: int = 0
+    logs: dict[int, list[int]] = {}
+    streams: dict[int, list[Run]] = {}
+    rows: dict[str, list[Run]] = {}
+    receipts: list[Run] = []
+
+
+_GROUP: Final = msgspec.msgpack.Decoder(Group)
+_MANIFEST: Final = msgspec.msgpack.Decoder(Manifest)
+
+
+def _stream_key(id: str, version: int) -> bytes:
+    return id.encode() + b"\0" + version.to_bytes(_VERSION_BYTES)
+
+
+def receipt_keys(changes: Sequence[Change]) -> list[bytes]:
+    return [encode((it.program, it.id, it.request)) for it in changes if it.request is not None]
+
+
+def fitting(bodies: Sequence[bytes], room: int = PAGE_BYTES) -> int:
+    """How many of the bodies make a page."""
+    if sum(map(len, bodies)) >= room:
+        for count, body in enumerate(bodies, 1):
+            if (room := room - len(body)) <= 0:
+                return count
+    return len(bodies)
+
+
+class Contents:
+    def __init__(self, journal: BlockingJournal, tail_limit: int) -> None:
+        self.journal = journal
+        self.blocks = blocks = Blocks(journal)
+        self._tail_limit = tail_limit
+        self._tail_weight = 0
+        manifest = Manifest()
+        if pointer := journal.read(_MANIFEST_ID):
+            blocks.garbage.append(int.from_bytes(pointer[0].body or b""))
+            manifest = blocks.read(blocks.garbage[0], _MANIFEST)
+        self.position = manifest.position
+        self.logs = {number: Log(blocks, it) for number, it in manifest.logs.items()}
+        self.streams = {
+            number: Table(blocks, list[int], runs, _VERSION_BYTES)
+            for number, runs in manifest.streams.items()
+        }
+        self.rows = {space: Table(blocks, bytes, runs) for space, runs in manifest.rows.items()}
+        self.receipts = Receipts(blocks, manifest.receipts, tail_limit)
+        # By program and id, the stream's positions since the last freeze, which its table shares.
+        self._stretches: dict[int, dict[str, list[int]]] = {}
+        self._tail_ids: list[int] = []
+        self._tail_is_open = False
+        self._replay()
+
+    def _replay(self) -> None:
+        journal = self.journal
+        used = {_MANIFEST_ID, *self.blocks.garbage}
+        for part in *self.logs.values(), *self.tables():
+            used.update(part.record_ids())
+        adds = [it for it in journal.load(bodies=False) if it.kind == "add" and it.id not in used]
+        for add in adds:
+            if add.type not in (PART, GROUP):
+                self.blocks.garbage.append(add.id)  # of a checkpoint or a merge that never ended
+                continue
+            self._tail_ids.append(add.id)
+            parts = []
+            for record in journal.read(add.id):
+                parts.append(record.body or b"")
+                if record.type == GROUP:
+                    group = _GROUP.decode(data := b"".join(parts))
+                    self.apply(group, receipt_keys(group.changes), len(data))
+                    parts.clear()
+
+    def tables(self) -> list[Table]:
+        return [*self.streams.values(), *self.rows.values(), self.receipts]
+
+    def append(self, data: bytes) -> None:
+        """Add an encoded group to the journal, to be flushed."""
+        journal = self.journal
+        parts = self.blocks.parts(data)
+        transaction = journal.begin() if len(parts) > 1 else 0
+        for count, part in enumerate(parts, 1):
+            write = journal.update
+            if not self._tail_is_open:
+                self.blocks.last_id += 1
+                self._tail_ids.append(self.blocks.last_id)
+                write, self._tail_is_open = journal.add, True
+            write(self._tail_ids[-1], GROUP if count == len(parts) else PART, part, transaction)
+        if transaction:
+            journal.commit(transaction)
+
+    def apply(self, group: Group, keys: list[bytes], size: int) -> None:
+        self._tail_weight += max(1, len(group.changes), size // _TAIL_BYTES_AN_ITEM)
+        receipts, next_key = self.receipts.recent.values, iter(keys).__next__
+        program = None
+        for change in group.changes:
+            if change.erases:
+                self._erase(change)
+            if change.events:
+                if change.program != program:
+                    program = change.program
+                    tail = self._log(program).tail
+                    stretches = self._stretches.setdefault(program, {})
+                id = change.id
+                stretch = stretches.get(id) or self._begin_stretch(change)
+                for body in change.events:
+                    self.position = position = self.position + 1
+                    stretch.append(position)
+                    tail.positions.append(position)
+                    tail.ids.append(id)
+                    tail.bodies.append(body)
+            if change.request is not None:
+                key = next_key()
+                if change.receipt is not None:
+                    receipts[key] = change.receipt
+            if change.rows or change.records or change.releases:
+                self._apply_rest(change, group.now)
+        if group.expires:
+            self.receipts.expire(group.now)
+        if group.prunes:
+            self._log(group.prunes[0]).remove(group.prunes[1])
+
+    def _log(self, number: int) -> Log:
+        return self.logs.get(number) or self.logs.setdefault(number, Log(self.blocks))
+
+    def _begin_stretch(self, change: Change) -> list[int]:
+        if change.program not in self.streams:
+            self.streams[change.program] = Table(self.blocks, list[int], [], _VERSION_BYTES)
+        stretch = self._stretches[change.program][change.id] = []
+        key = _stream_key(change.id, change.version - len(change.events))
+        self.streams[change.program].recent.values[key] = stretch
+        return stretch
+
+    def _apply_rest(self, change: Change, now: float) -> None:
+        for space, key, value in change.rows:
+            if (table := self.rows.get(space)) is None:
+                table = self.rows[space] = Table(self.blocks, bytes, [])
+            table.recent.values[key] = value
+        for number, body in change.records:
+            self.position += 1
+            tail = self._log(number).tail
+            tail.positions.append(self.position)
+            tail.ids.append(change.id)
+            tail.bodies.append(body)
+        for request, expires in change.releases:
+            if receipt := self.receipts.live(key := encode(request), now):
+                self.receipts.recent.values[key] = msgspec.structs.replace(receipt, expires=expires)
+
+    def _erase(self, change: Change) -> None:
+        id = change.id
+        for number in change.erases:
+            log = self._log(number)
+            if table := self.streams.get(number):
+                self._stretches.get(number, {}).pop(id, None)
+                for key, positions in list(table.scan(*self._bounds(id))):
+                    table.recent.values[key] = None
+                    log.remove(positions)
+            else:
+                for records, _ in log.after(0):
+                    owned = zip(records.positions, records.ids, strict=True)
+                    log.remove([position for position, owner in owned if owner == id])
+            if number == change.program:
+                self.receipts.erase(number, id)
+
+    @staticmethod
+    def _bounds(id: str, first: int = 0, stop: int = 2**64 - 1) -> tuple[bytes, bytes]:
+        return _stream_key(id, first), _stream_key(id, stop)
+
+    def stream(self, program: int, id: str, after: int, limit: int) -> Stream:
+        table = self.streams.get(program)
+        if table is None or not (last := next(table.scan(*self._bounds(id), True), None)):
+            return Stream([], 0)
+        skipped = int.from_bytes(last[0][-_VERSION_BYTES:])
+        length, stretches = skipped + len(last[1]), iter([last])
+        if after < skipped:
+            start = next(table.scan(*self._bounds(id, 0, after + 1), True), None)
+            first = 0 if start is None else int.from_bytes(start[0][-_VERSION_BYTES:])
+            stretches = table.scan(*self._bounds(id, first, after + limit))
+        positions: list[int] = []
+        for key, stretch in stretches:
+            place = max(0, after - int.from_bytes(key[-_VERSION_BYTES:]))
+            positions += stretch[place : place + limit - len(positions)]
+        bodies: list[bytes] = []
+        size = 0
+        for some in self.logs[program].bodies_at(positions):
+            bodies += some
+            if (size := size + sum(map(len, some))) >= PAGE_BYTES:
+                return Stream(bodies[: fitting(bodies)], length)
+        return Stream(bodies, length)
+
+    def stream_ids(self, program: int, after: str) -> Iterator[str]:
+        if table := self.streams.get(program):
+            for key, _ in table.scan(after.encode() + b"\1"):
+                if (id := key[: -_VERSION_BYTES - 1].decode()) != after:
+                    yield (after := id)
+
+    @property
+    def needs_checkpoint(self) -> bool:
+        return self._tail_weight >= self._tail_limit
+
+    def checkpoint(self) -> Iterator[None]:
+        """Move all that is committed now into blocks, one a step. Commits may come between."""
+        manifest = Manifest(self.position)
+        folded, self._tail_ids = self._tail_ids, []
+        self._tail_is_open, self._tail_weight = False, 0
+        self._stretches.clear()
+        logs, tables = list(self.logs.values()), self.tables()
+        for log in logs:
+            log.freeze(self.position)
+        for table in tables:
+            table.freeze()
+        for part in *logs, *tables:
+            yield from part.flush()
+        manifest.logs = {number: log.chapters for number, log in self.logs.items()}
+        manifest.streams = {number: table.runs for number, table in self.streams.items()}
+        manifest.rows = {space: table.runs for space, table in self.rows.items() if table.runs}
+        manifest.receipts = self.receipts.runs
+        journal, id = self.journal, self.blocks.write(manifest)
+        transaction = journal.begin()
+        for dead in dict.fromkeys([_MANIFEST_ID, *folded, *self.blocks.garbage]):
+            journal.try_delete(dead, transaction)
+        journal.add(_MANIFEST_ID, MANIFEST, id.to_bytes(8), transaction)
+        journal.commit(transaction)
+        journal.flush()
+        self.blocks.garbage = [id]
+
+    def verify(self) -> None:
+        """Read every block, and check that each program's streams cover just its log."""
+        for table in self.tables():
+            sum(1 for _ in table.scan())
+        for number, log in self.logs.items():
+            held = sum(sum(records.positions) for records, _ in log.after(0))
+            if (index := self.streams.get(number)) and held != sum(sum(p) for _, p in index.scan()):
+                raise CorruptStoreError(
+                    f"{self.journal.path}: the index of log {number} is wrong. Restore a backup."
+                )

@@ -1,0 +1,304 @@
+"""The store protocol over a journal.
+
+Readers and the writer share one lock, which the writer does not hold while a commit is synced.
+"""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from itertools import islice
+from pathlib import Path
+from typing import Final, TypeVar
+
+import msgspec
+
+from wow._errors import OutcomeUnknown, StoreError
+from wow._stores.protocol import (
+    PAGE_BYTES,
+    Change,
+    Commit,
+    LogPage,
+    Receipt,
+    RequestKey,
+    RowKey,
+    Stream,
+    StreamRange,
+)
+from wow.journal._core import BlockingJournal
+from wow.journal._disk import Disk
+from wow.journal._options import Options
+from wow.journal._snapshot import Snapshot
+
+from .blocks import encode
+from .contents import Contents, Group, fitting, receipt_keys
+
+T = TypeVar("T")
+
+_USER_VERSION: Final = 0x776F7701  # "wow", then the store's format
+_FOLLOWING_TRIES: Final = 5
+_STEPS_IN_A_SLICE: Final = 8
+_BYTES_A_STEP: Final = 2048  # a commit earns upkeep by its size, so that upkeep keeps pace
+_decode_request_key: Final = msgspec.msgpack.Decoder(RequestKey).decode
+
+
+class JournalStore:
+    """With `read_only` it takes no lock and writes nothing, and follows a running store.
+
+    `tail_limit` is about how many changes wait in memory for a checkpoint.
+    """
+
+    def __init__(
+        self,
+        directory: Path,
+        *,
+        read_only: bool = False,
+        disk: Disk | None = None,
+        segment_bytes: int = 10 * 1024 * 1024,
+        compact_min_files: int = 10,
+        tail_limit: int = 32_768,
+    ) -> None:
+        options = Options(
+            segment_bytes=segment_bytes,
+            min_files=1,
+            compact_min_files=compact_min_files,
+            user_version=_USER_VERSION,
+        )
+
+        def load() -> Contents:
+            with ExitStack() as stack:
+                journal = BlockingJournal(directory, options, read_only=read_only, disk=disk)
+                stack.enter_context(closing(journal))
+                contents = Contents(journal, tail_limit)
+                stack.pop_all()
+            return contents
+
+        self._load = load
+        self._name = str(directory)
+        self._follows = read_only
+        self._refusal = "it was opened read-only" if read_only else None
+        self._lock = threading.Lock()
+        self._writing = threading.Lock()
+        self._long_task = threading.Lock()  # a backup, a check or a requested compaction
+        self._checkpoint: Iterator[None] | None = None
+        self._background: Iterator[None] | None = None
+        self._earned_steps = 0
+        self._contents = _patiently(load) if read_only else load()
+
+    def _read(self, action: Callable[[Contents], T]) -> T:
+        with self._lock:
+            if not self._follows:
+                return action(self._contents)
+            return _patiently(lambda: action(self._current()))
+
+    def _current(self) -> Contents:
+        if self._contents.journal.is_stale():
+            old, self._contents = self._contents, self._load()
+            old.journal.close()
+        return self._contents
+
+    def _write(self, action: Callable[..., T], *arguments: object) -> T:
+        with self._writing:
+            if self._refusal is not None:
+                raise StoreError(
+                    f"{self._name} takes no writes: {self._refusal}. Nothing was stored."
+                )
+            try:
+                return action(*arguments)
+            except BaseException as fault:
+                self._refusal = f"an earlier write failed ({fault}), so it must be opened again"
+                raise
+
+    def _store(self, group: Group, keys: list[bytes]) -> None:
+        contents, data = self._contents, encode(group)
+        contents.append(data)
+        try:
+            contents.journal.flush()
+            with self._lock:
+                contents.apply(group, keys, len(data))
+        except StoreError as error:
+            raise OutcomeUnknown(f"{error} Then retry with the same request id.") from error
+        self._earned_steps += len(data) // _BYTES_A_STEP
+
+    def commit(self, changes: Sequence[Change], now: float) -> Commit:
+        return self._write(self._commit, changes, now)
+
+    def _commit(self, changes: Sequence[Change], now: float) -> Commit:
+        receipts, keys = self._contents.receipts, receipt_keys(changes)
+        with self._lock:
+            found = {key: r for key in receipts.suspects(keys) if (r := receipts.live(key, now))}
+        conflicts = _conflicts(changes, found) if found else {}
+        if conflicts:
+            changes = [change for index, change in enumerate(changes) if index not in conflicts]
+            keys = receipt_keys(changes)
+        if any(
+            c.events or c.receipt or c.rows or c.records or c.releases or c.erases for c in changes
+        ):
+            self._store(Group(changes, now), keys)
+        return Commit(conflicts, self._contents.position)
+
+    def tidy(self) -> None:
+        self._write(self._tidy)
+
+    def _tidy(self) -> bool:
+        contents = self._contents
+        steps, self._earned_steps = _STEPS_IN_A_SLICE + self._earned_steps, 0
+        with self._lock:
+            if self._checkpoint is None and contents.needs_checkpoint:
+                self._checkpoint = contents.checkpoint()
+            if self._checkpoint is not None:
+                self._checkpoint = _advance(self._checkpoint, steps)
+            else:
+                self._background = _advance(self._background or self._next_job(), steps)
+            more = contents.journal.maintain()
+        return more or self._checkpoint is not None or self._background is not None
+
+    def _next_job(self) -> Iterator[None] | None:
+        if self._contents.receipts.needs_filter:
+            return self._contents.receipts.build_filter()
+        for table in self._contents.tables():
+            if table.runs and (start := table.merge_start()) is not None:
+                return table.merge(start)
+        return None
+
+    def expire(self, now: float, limit: int) -> bool:
+        receipts = self._contents.receipts
+        if receipts.runs or receipts.frozen.values or receipts.expired_in_memory(now):
+            self._write(self._store, Group(now=now, expires=True), [])
+        self.tidy()  # an idle store has no commit to bring its mark up to date
+        return False
+
+    def prune(self, log: int, positions: Sequence[int]) -> None:
+        self._write(self._store, Group(prunes=(log, list(positions))), [])
+
+    def compact(self) -> None:
+        with self._long_task:
+            self._write(self._compact)
+
+    def _compact(self) -> None:
+        contents = self._contents
+        self._finish(self._checkpoint, self._background, contents.checkpoint())
+        self._checkpoint = self._background = None
+        self._finish(*(table.merge(0) for table in contents.tables()))
+        self._finish(contents.checkpoint(), contents.journal.compacting())
+
+    def _finish(self, *jobs: Iterator[None] | None) -> None:
+        for job in jobs:
+            while job is not None:
+                with self._lock:
+                    job = _advance(job, 1)
+
+    def close(self) -> None:
+        self._refusal = "it is closed"
+        self._contents.journal.close()
+
+    def get(self, keys: Sequence[RowKey]) -> list[bytes | None]:
+        return self._read(
+            lambda it: [
+                it.rows[space].get(key) if space in it.rows else None for space, key in keys
+            ]
+        )
+
+    def scan(
+        self, space: str, start: bytes, stop: bytes | None, limit: int, *, reverse: bool = False
+    ) -> list[tuple[bytes, bytes]]:
+        def page(contents: Contents) -> list[tuple[bytes, bytes]]:
+            rows, size = [], 0
+            if table := contents.rows.get(space):
+                for row in islice(table.scan(start, stop, reverse), limit):
+                    rows.append(row)
+                    if (size := size + len(row[1])) >= PAGE_BYTES:
+                        break
+            return rows
+
+        return self._read(page)
+
+    def spaces(self) -> list[str]:
+        return self._read(lambda it: sorted(s for s, table in it.rows.items() if any(table.scan())))
+
+    def streams(self, ranges: Sequence[StreamRange]) -> list[Stream]:
+        return self._read(lambda it: [it.stream(*range) for range in ranges])
+
+    def stream_ids(self, program: int, after: str, limit: int) -> list[str]:
+        return self._read(lambda it: list(islice(it.stream_ids(program, after), limit)))
+
+    def read_log(self, log: int, after: int, limit: int) -> LogPage:
+        def page(contents: Contents) -> LogPage:
+            positions: list[int] = []
+            bodies: list[bytes] = []
+            size = 0
+            for records, start in contents.logs[log].after(after) if log in contents.logs else ():
+                span = slice(start, start + limit - len(bodies))
+                positions += records.positions[span]
+                bodies += records.bodies[span]
+                size += sum(map(len, records.bodies[span]))
+                if len(bodies) >= limit or size >= PAGE_BYTES:
+                    count = fitting(bodies)
+                    through = positions[count - 1] if count else after
+                    return LogPage(positions[:count], bodies[:count], through)
+            return LogPage(positions, bodies, max(after, contents.position))
+
+        return self._read(page)
+
+    def count_log(self, log: int, after: int) -> int:
+        return self._read(lambda it: it.logs[log].count(after) if log in it.logs else 0)
+
+    def last_position(self) -> int:
+        return self._read(lambda it: it.position)
+
+    def receipts(self, keys: Sequence[RequestKey], now: float) -> list[Receipt | None]:
+        return self._read(lambda it: [it.receipts.live(encode(key), now) for key in keys])
+
+    def scan_receipts(
+        self, token: bytes, limit: int
+    ) -> tuple[list[tuple[RequestKey, Receipt]], bytes | None]:
+        found = self._read(lambda it: list(islice(it.receipts.scan(token), limit + 1)))
+        page = [(_decode_request_key(key), receipt) for key, receipt in found[:limit]]
+        return page, found[limit][0] if len(found) > limit else None
+
+    @contextmanager
+    def _paused(self) -> Iterator[Snapshot]:
+        with self._long_task:
+            with self._writing:
+                snapshot = self._read(lambda it: it.journal.pause())
+            try:
+                yield snapshot
+            finally:
+                self._contents.journal.resume()
+
+    def _with_snapshot(self, action: Callable[[Snapshot], None]) -> None:
+        def attempt() -> None:
+            with self._paused() as snapshot:
+                action(snapshot)
+
+        _patiently(attempt, _FOLLOWING_TRIES if self._follows else 1)
+
+    def verify(self) -> None:
+        self._with_snapshot(Snapshot.verify)
+        self._read(Contents.verify)
+
+    def backup(self, destination: Path) -> None:
+        self._with_snapshot(lambda snapshot: snapshot.copy(destination))
+
+
+def _patiently(action: Callable[[], T], tries: int = _FOLLOWING_TRIES) -> T:
+    """Beside a running store, a file that is written or reclaimed meanwhile looks damaged."""
+    for _ in range(tries - 1):
+        with suppress(StoreError):
+            return action()
+    return action()
+
+
+def _advance(job: Iterator[None] | None, steps: int) -> Iterator[None] | None:
+    """Take some steps, and give the job back unless it has ended."""
+    return job if job is not None and len(list(islice(job, steps))) == steps else None
+
+
+def _conflicts(changes: Sequence[Change], found: dict[bytes, Receipt]) -> dict[int, Receipt | None]:
+    conflicts: dict[int, Receipt | None] = {}
+    held_back = set()
+    for index, change in enumerate(changes):
+        receipt = found.get(encode((change.program, change.id, change.request)))
+        if receipt is not None or (change.program, change.id) in held_back:
+            conflicts[index] = receipt
+            held_back.add((change.program, change.id))
+    return conflicts

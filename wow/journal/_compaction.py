@@ -1,0 +1,88 @@
+"""Getting space back: dropping dead segments, and copying what is live out of sparse ones."""
+
+from collections.abc import Generator
+from contextlib import ExitStack
+from typing import Final
+
+from ._appender import Appender
+from ._directory import SLICE_BYTES, Directory
+from ._format import RECORD_HEADER_BYTES, SEGMENT_HEADER_BYTES, Entry, Segment
+from ._index import Index
+
+_REPLACED_PER_ADD: Final = 10
+_RECORDS_IN_A_SLICE: Final = 256
+
+
+def reclaimable(segments: list[Segment]) -> list[Segment]:
+    staying: set[int] = set()
+    dead = []
+    for segment in segments[:-1]:
+        if segment.live_bytes or not staying.isdisjoint(segment.outlives):
+            staying.add(segment.id)
+        else:
+            dead.append(segment)
+    return dead
+
+
+def is_worth_compacting(directory: Directory, index: Index) -> bool:
+    options, sealed = directory.options, directory.segments[:-1]
+    if not options.compact_min_files or not sealed:
+        return False
+    if index.replaced > _REPLACED_PER_ADD * len(index.records) > 0:
+        return True
+    live, used = sum(it.live_bytes for it in sealed), sum(it.end for it in sealed)
+    return (
+        len(directory.segments) > options.compact_min_files
+        and 100 * live < options.compact_percentage * used
+    )
+
+
+def compact(
+    directory: Directory, index: Index, sources: list[Segment], needed: list[tuple[Entry, int]]
+) -> Generator[None]:
+    """Replace the first segments by copies of the records that were needed when they were sealed.
+
+    Whatever has happened to those records since is in later segments, which replay over the
+    copies just as they did over the originals.
+    """
+    outputs: list[Segment] = []
+    copies: list[Entry] = []
+    appender: Appender | None = None
+    with ExitStack() as output:
+        for count, (entry, transaction) in enumerate(needed, 1):
+            body = directory.read_body(entry)
+            if appender is None or not appender.fits(body):
+                if appender is not None:
+                    appender.flush()
+                    output.close()
+                # The record may come from an opening with larger segments.
+                least = SEGMENT_HEADER_BYTES + RECORD_HEADER_BYTES + len(body)
+                size = max(directory.options.segment_bytes, least)
+                appender = Appender(*directory.new_segment(size, reuse=False))
+                output.callback(appender.file.close)
+                outputs.append(appender.segment)
+            copies.append(appender.append(entry.kind, entry.type, entry.id, transaction, body))
+            if appender.unsynced_bytes >= SLICE_BYTES or not count % _RECORDS_IN_A_SLICE:
+                appender.flush()
+                yield
+        if appender is not None:
+            appender.flush()
+    later = directory.segments[len(sources) :]
+    directory.commit(outputs + later)
+
+    undecided = {entry for it in index.transactions.values() for entry in it.entries}
+    for (entry, _), copy in zip(needed, copies, strict=True):
+        entry.segment, entry.offset = copy.segment, copy.offset
+        if entry in index.live or entry in undecided:
+            copy.segment.live_bytes += entry.size
+    source_ids = {segment.id for segment in sources}
+    for segment in later:
+        if not source_ids.isdisjoint(segment.outlives):
+            segment.outlives.update(it.id for it in outputs)
+    # A delete that was copied as part of a transaction must outlive the copy of what it deletes.
+    for entry, transaction in needed:
+        if transaction:
+            entry.segment.outlives.update(it.id for it in outputs)
+    for segment in sources:
+        directory.retire(segment)
+        yield
