@@ -14,7 +14,7 @@ ERRORS = """
 """
 DEFINING = "Aggregate Context Create Entity Migration Run RunOnce Send Timer Work register_type"
 RUNNING = """
-    Aggregates Committed Entities Failure Filter Finding Inspection Match Page
+    Aggregates Committed Entities Failure Filter Finding Health Inspection Match Page
     Pipeline Recorded Runner Runners Runtime
     Statistics Suspension WorkStatus open_runtime
 """
@@ -38,15 +38,18 @@ def test_nothing_else_looks_public():
 @pytest.mark.parametrize(
     ("cls", "members"),
     [
-        (wow.Runtime, "check compact deploy statistics sweep"),
+        (wow.Runtime, "check compact deploy health statistics sweep"),
         (wow.Consumers, "list read_model remove reset resume saga skip subscribe wait_for"),
         (wow.ReadModel, "query read rebuild stop"),
         (wow.Aggregates, f"{HANDLE} history"),
         (wow.Entities, f"{HANDLE} create"),
         (wow.Pipeline, "create flush send"),
         (wow.Committed, "duplicate events version"),
-        (wow.Recorded, "at causation_id correlation_id event id request_id sender version"),
-        (wow.Context, "causation_id correlation_id id now request_id sender"),
+        (
+            wow.Recorded,
+            "at causation_id correlation_id event id request_id sender traceparent version",
+        ),
+        (wow.Context, "causation_id correlation_id id now request_id sender traceparent"),
     ],
 )
 def test_the_public_members_are_these(cls, members):
@@ -66,6 +69,7 @@ def test_importing_wow_loads_no_bridge_command_line_or_test_kit():
     assert "wow" in loaded
     assert not loaded & {
         "click",
+        "opentelemetry",
         "psycopg",
         "pytest",
         "rich",

@@ -31,6 +31,7 @@ from ._open import open_runtime
 from ._runtime.aggregates import Aggregates
 from ._runtime.entities import Entities
 from ._runtime.evolving.checking import Finding
+from ._runtime.health import Health
 from ._runtime.inspection import Inspection, Suspension, WorkStatus
 from ._runtime.pipeline import Failure, Pipeline
 from ._runtime.queries import Filter, Match, Page
@@ -64,6 +65,7 @@ __all__ = [
     "Failure",
     "Filter",
     "Finding",
+    "Health",
     "Inspection",
     "InvalidValueError",
     "Match",

@@ -33,6 +33,7 @@ def open_runtime(
     sweep: float = 300,
     prune_topics: bool = True,
     drop_unread_topics: bool = False,
+    otel: bool = False,
 ) -> AbstractAsyncContextManager[Runtime]:
     """Open a store, and run programs on it for the length of an ``async with``.
 
@@ -61,6 +62,7 @@ def open_runtime(
         sweep: Seconds between sweeps. With `math.inf` there are only those of `Runtime.sweep`.
         prune_topics: Whether the sweep removes the topic records that all consumers have passed.
         drop_unread_topics: Whether it also empties a topic that has no consumer.
+        otel: Emit OpenTelemetry spans and metrics. It needs the ``otel`` extra.
 
     Raises:
         TypeError, ValueError: An option is of the wrong type, or out of range.
@@ -83,6 +85,7 @@ def open_runtime(
         large_value_chars=large_value_chars,
         max_operations=max_operations,
         retry=retry,
+        otel=otel,
         sweep=sweep,
         prune_topics=prune_topics,
         drop_unread_topics=drop_unread_topics,

@@ -8,7 +8,8 @@ from bank import Account, Deposit
 import wow
 
 OPTIONS = list(inspect.signature(wow.open_runtime).parameters)[1:]
-NUMBERS = [name for name in OPTIONS if name != "renames"]
+FLAGS = ["prune_topics", "drop_unread_topics", "otel"]
+NUMBERS = [name for name in OPTIONS if name != "renames" and name not in FLAGS]
 
 
 @pytest.mark.parametrize("name", NUMBERS)

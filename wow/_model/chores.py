@@ -272,7 +272,12 @@ def _react_or_suspend(
     program: AnyProgram, before: Standing, ctx: Context, key: str, held: Held, value: Any = ABSENT
 ) -> Step:
     entry = before.ledger.work[key]
-    ctx = replace(ctx, correlation_id=entry.correlation_id, causation_id=entry.causation_id)
+    ctx = replace(
+        ctx,
+        correlation_id=entry.correlation_id,
+        causation_id=entry.causation_id,
+        traceparent=entry.traceparent,
+    )
     try:
         if value is ABSENT:
             value = load_stored(program.reports, held.value, held.schema)

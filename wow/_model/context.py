@@ -18,3 +18,5 @@ class Context(msgspec.Struct, frozen=True, gc=False):
     """Shared by all that follows from one request. By default, that request's id."""
     causation_id: str | None = None
     """The step that caused this one, as ``"program/id/version"``. None for a caller's message."""
+    traceparent: str | None = None
+    """The step's OpenTelemetry span, in W3C form, if the runtime has ``otel`` on."""

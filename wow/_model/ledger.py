@@ -31,6 +31,7 @@ class Entry(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
     incarnation: int = 0
     correlation_id: str = ""
     causation_id: str = ""
+    traceparent: str | None = None
     # "claimed" is committed just before a RunOnce runs, so that it is never run again.
     status: Literal["pending", "claimed", "held", "finished"] = "pending"
     failures: int = 0

@@ -48,6 +48,7 @@ def reconcile(
             incarnation=incarnations,
             correlation_id=ctx.correlation_id or cause,
             causation_id=cause,
+            traceparent=ctx.traceparent,
         )
 
     if incarnations == ledger.incarnations and len(entries) == len(ledger.work):

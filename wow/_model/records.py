@@ -37,6 +37,8 @@ class Recorded(msgspec.Struct, Generic[E], frozen=True, gc=False):
     """Shared by all that follows from one request. None if this began it and had no request id."""
     causation_id: str | None = None
     """The step that caused this one, as ``"program/id/version"``. None for a caller's message."""
+    traceparent: str | None = None
+    """The step's OpenTelemetry span, in W3C form, if the runtime had ``otel`` on."""
 
 
 class Envelope(msgspec.Struct, gc=False, array_like=True):
@@ -49,6 +51,7 @@ class Envelope(msgspec.Struct, gc=False, array_like=True):
     sender: str | None
     correlation_id: str | None  # None if it is the request id
     causation_id: str | None
+    traceparent: str | None
 
 
 class Payload(msgspec.Struct, gc=False, array_like=True):
@@ -91,6 +94,7 @@ def seal(ctx: Context, version: int, schema: int, data: bytes) -> bytes:
             ctx.sender,
             None if correlation_id == request_id else correlation_id,
             ctx.causation_id,
+            ctx.traceparent,
         )
     )
 
@@ -107,6 +111,7 @@ def open_records(codec: Codec[T], bodies: Sequence[bytes]) -> list[Recorded[T]]:
             it.sender,
             it.correlation_id or it.request_id,
             it.causation_id,
+            it.traceparent,
         )
         for it in _envelopes.decode(_as_array(bodies))
     ]

@@ -83,7 +83,13 @@ def _admit(lane: "Lane", letter: Letter, before: Standing, now: datetime) -> Con
         _decline(lane, letter, VersionConflict(problem))
         return None
     return Context(
-        lane.id, now, letter.request_id, letter.sender, letter.correlation_id, letter.causation_id
+        lane.id,
+        now,
+        letter.request_id,
+        letter.sender,
+        letter.correlation_id,
+        letter.causation_id,
+        letter.traceparent,
     )
 
 

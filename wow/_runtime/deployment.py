@@ -240,6 +240,7 @@ class Deployment:
         if ledger.under_way or lane.operations:
             kernel.operations.follow(lane, force=force)
         if ledger.defect is not before.defect:
+            kernel.monitor.recount.ring()
             if ledger.defect is None:
                 kernel.operations.unpark()
             else:

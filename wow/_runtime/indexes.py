@@ -5,7 +5,6 @@ code only once it has finished: one that a crash cuts short starts again at the 
 """
 
 import logging
-from collections.abc import AsyncGenerator
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -57,10 +56,3 @@ class Indexes:
             )
         finally:
             self._finished.set()
-
-
-async def id_pages(
-    deployment: "Deployment", after: str, size: int
-) -> AsyncGenerator[list[str], None]:
-    async for page in deployment.id_pages(after, size):
-        yield page

@@ -14,6 +14,7 @@ from .bell import Bell
 from .catalog import Catalog
 from .clock import Clock
 from .committer import Committer, copy_of
+from .health import Monitor
 from .loading import fetch_all
 from .operations import Operations
 from .options import Options
@@ -25,6 +26,7 @@ from .waker import Waker
 
 if TYPE_CHECKING:
     from .deployment import Deployment
+    from .otel import Telemetry
 
 
 class Kernel:
@@ -50,6 +52,8 @@ class Kernel:
         self.waker = Waker(self)
         self.operations = Operations(self)
         self.readers = Readers(self)
+        self.monitor = Monitor(self)
+        self.telemetry = _start_telemetry(self) if options.otel else None
         self.nursery: trio.Nursery  # for all that a drain waits for
         self.services: trio.Nursery  # for all that a drain stops at once
 
@@ -116,6 +120,7 @@ class Kernel:
             self.services.start_soon(self.activations.run_passivator, name="wow passivator")
             self.services.start_soon(self.snapshotter.run, name="wow snapshotter")
             self.services.start_soon(run_sweeper, self, name="wow sweeper")
+            self.services.start_soon(self.monitor.run, name="wow monitor")
             task_status.started()
 
     def _find_receipts(
@@ -124,3 +129,11 @@ class Kernel:
         keys = [key for keys, _ in lookups for key in keys]
         receipts = iter(self.storage.store.receipts(keys, now=lookups[0][1]))
         return [[next(receipts) for _ in keys] for keys, _ in lookups]
+
+
+def _start_telemetry(kernel: Kernel) -> "Telemetry":
+    try:
+        from .otel import Telemetry
+    except ImportError as error:
+        raise ImportError("otel=True needs OpenTelemetry. Install wow's `otel` extra.") from error
+    return Telemetry(kernel)

@@ -85,6 +85,8 @@ class Lane:
             kernel.activations.idle.pop(self, None)
         self.unanswered += 1
         kernel.in_flight += 1
+        if kernel.telemetry is not None and letter.chore is None:
+            kernel.telemetry.begin(letter)
         waits = letter.erases if letter.chore else self._awaits
         if decided is not None and not self._has_task and not waits:
             now, due = kernel.clock.now(), decided.ledger.due
@@ -103,7 +105,7 @@ class Lane:
             del self._queue[letter]
         else:
             return False
-        self._count_off(trio.current_time())
+        self._count_off(letter, trio.current_time())
         return True
 
     def withdraw_all(self, error: WowError) -> None:
@@ -134,7 +136,7 @@ class Lane:
         if len(memory.recent) > 2 * (_RECENT_REQUESTS + self.unanswered):
             self._forget_old_requests(memory)
         letter.finish()
-        self._count_off(now)
+        self._count_off(letter, now)
 
     def rewind(self, letters: list[Letter]) -> None:
         """Undo the last letters staged, and put them back at the head of the queue."""
@@ -155,7 +157,7 @@ class Lane:
 
     def drop(self, letter: Letter, error: WowError) -> None:
         letter.fail(copy_of(error, str(self)))
-        self._count_off(trio.current_time())
+        self._count_off(letter, trio.current_time())
 
     def _forget_old_requests(self, memory: Memory) -> None:
         """Only committed receipts are forgotten, since each staged one has a letter unanswered."""
@@ -166,10 +168,12 @@ class Lane:
             if letter.request in before and letter.request not in memory.recent:
                 letter.stored_receipt = before[letter.request]
 
-    def _count_off(self, now: float) -> None:
+    def _count_off(self, letter: Letter, now: float) -> None:
         kernel = self.kernel
         self.unanswered -= 1
         kernel.in_flight -= 1
+        if kernel.telemetry is not None:
+            kernel.telemetry.end(letter)
         if not self.unanswered:
             self.rest_if_idle(now)
         if kernel.draining:

@@ -40,6 +40,7 @@ class Letter(msgspec.Struct, eq=False):
     keep_receipt: float = 0
     expected_version: int | None = None
     causation_id: str | None = None
+    traceparent: str | None = None
     from_work: bool = False  # nobody waits to be told of a defect, so it suspends the receiver
 
     chore: Chore | None = None  # in place of a message

@@ -56,4 +56,5 @@ class Options:
     sweep: float = _option(check_seconds, zero=False)
     prune_topics: bool = _option(_check_flag)
     drop_unread_topics: bool = _option(_check_flag)
+    otel: bool = _option(_check_flag)
     renames: Mapping[str, str] = attrs.field(factory=dict, converter=_checked_renames)

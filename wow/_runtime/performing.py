@@ -93,7 +93,7 @@ class Performer:
         self._scope.deadline = deadline = trio.current_time() + runner.time_limit
         try:
             with self._scope:
-                report = await _call(runner, operation, self._ledger.idempotency_key(self.entry))
+                report = await self._call(runner, operation)
                 return partial(self._report, report)
             if trio.current_time() < deadline:
                 return None
@@ -104,6 +104,22 @@ class Performer:
             logger.warning("%s: work %r failed with %s.", self.lane, self.key, type(error).__name__)
             program = self.lane.deployment.program
             return runner.after_failure(program, self.key, self.entry, operation, error)
+
+    @trio.lowlevel.disable_ki_protection
+    async def _call(self, runner: Runner, operation: object) -> object:
+        await trio.lowlevel.checkpoint_if_cancelled()
+        lane, key = self.lane, self._ledger.idempotency_key(self.entry)
+        if lane.kernel.telemetry is None:
+            return await runner.run(operation, key)
+        return await lane.kernel.telemetry.call(
+            runner.run,
+            operation,
+            key,
+            program=lane.deployment.program.name,
+            id=lane.id,
+            name=f"run {type(operation).__name__}",
+            traceparent=self.entry.traceparent,
+        )
 
     def _report(self, report: object, before: Standing, ctx: Context) -> Step:
         program = self.lane.deployment.program
@@ -157,6 +173,7 @@ class Performer:
                     sender=f"{lane.deployment.program.name}/{lane.id}",
                     correlation_id=entry.correlation_id,
                     causation_id=entry.causation_id,
+                    traceparent=entry.traceparent,
                     keep_receipt=math.inf,
                     from_work=True,
                 )
@@ -223,9 +240,3 @@ class Performer:
         if self._has_slot:
             self._has_slot = False
             self._operations.slots.release_on_behalf_of(self)
-
-
-@trio.lowlevel.disable_ki_protection
-async def _call(runner: Runner, operation: object, key: str) -> object:
-    await trio.lowlevel.checkpoint_if_cancelled()
-    return await runner.run(operation, key)

@@ -18,6 +18,7 @@ from .clock import current_clock
 from .deployment import Deployment
 from .entities import Entities
 from .evolving.checking import Finding, check_program
+from .health import Health
 from .kernel import Kernel
 from .options import Options
 from .reading import sweep
@@ -120,6 +121,10 @@ class Runtime:
     async def sweep(self) -> None:
         """Remove expired receipts, and prune what every consumer has passed, now."""
         await sweep.sweep(self._kernel)
+
+    def health(self) -> Health:
+        """Whether the runtime is taking messages, and what waits for attention. It does no I/O."""
+        return self._kernel.monitor.health()
 
     def statistics(self) -> Statistics:
         """Counts that help with tuning and debugging. It does no I/O."""

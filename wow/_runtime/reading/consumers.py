@@ -86,8 +86,21 @@ class Consumers:
         if erased is not None:
             _check_functions(awaited=True, erased=erased)
 
+        telemetry, program = self._kernel.telemetry, self._deployment.program.name
+
+        def traced(record: Recorded[Any]) -> Awaitable[object]:
+            assert telemetry is not None
+            return telemetry.call(
+                handler,
+                record,
+                program=program,
+                id=record.id,
+                name=name,
+                traceparent=record.traceparent,
+            )
+
         async def begin(reader: Reader, batch: Batch[Any]) -> Turn:
-            return Turn(handler, erased)
+            return Turn(handler if telemetry is None else traced, erased)
 
         return await self._run(
             name, "consumer", topic, start, batch_size, begin, retry, concurrency

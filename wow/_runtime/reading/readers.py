@@ -37,6 +37,7 @@ class Readers:
         """Wake whoever waits for a consumer to move on, or for a program to be deployed."""
         self.news.set()
         self.news = trio.Event()
+        self._kernel.monitor.recount.ring()
 
     @asynccontextmanager
     async def open(

@@ -133,6 +133,7 @@ async def _deliver(
                 sender=sender,
                 correlation_id=record.correlation_id or cause,
                 causation_id=cause,
+                traceparent=record.traceparent,
                 keep_receipt=math.inf,
             )
             await letter.post().wait()
