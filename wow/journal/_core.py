@@ -146,7 +146,7 @@ class BlockingJournal:
             return action(self._writer, *arguments)
         except BaseException as error:
             self.failure = StoreError(
-                f"{self.path}: {error}. It takes no more writes. Remove the cause and open it again."
+                f"{self.path}: {error}. It takes no more writes. Remove the cause and reopen it."
             )
             if isinstance(error, OSError):
                 raise self.failure from error
