@@ -82,7 +82,7 @@ class Contents:
     def _replay(self) -> None:
         journal = self.journal
         used = {_MANIFEST_ID, *self.blocks.garbage}
-        for part in *self.logs.values(), *self.tables():
+        for part in self._parts():
             used.update(part.record_ids())
         adds = [it for it in journal.load(bodies=False) if it.kind == "add" and it.id not in used]
         for add in adds:
@@ -100,6 +100,9 @@ class Contents:
 
     def tables(self) -> list[Table]:
         return [*self.streams.values(), *self.rows.values(), self.receipts]
+
+    def _parts(self) -> list[Log | Table]:
+        return [*self.logs.values(), *self.tables()]
 
     def append(self, data: bytes) -> None:
         """Add an encoded group to the journal, to be flushed."""
@@ -145,7 +148,8 @@ class Contents:
         if group.expires:
             self.receipts.expire(group.now)
         if group.prunes:
-            self._log(group.prunes[0]).remove(group.prunes[1])
+            number, positions = group.prunes
+            self._log(number).remove([it for it in positions if it <= self.position])
 
     def _log(self, number: int) -> Log:
         return self.logs.get(number) or self.logs.setdefault(number, Log(self.blocks))
@@ -231,12 +235,11 @@ class Contents:
         folded, self._tail_ids = self._tail_ids, []
         self._tail_is_open, self._tail_weight = False, 0
         self._stretches.clear()
-        logs, tables = list(self.logs.values()), self.tables()
-        for log in logs:
+        for log in self.logs.values():
             log.freeze(self.position)
-        for table in tables:
+        for table in self.tables():
             table.freeze()
-        for part in *logs, *tables:
+        for part in self._parts():
             yield from part.flush()
         manifest.logs = {number: log.chapters for number, log in self.logs.items()}
         manifest.streams = {number: table.runs for number, table in self.streams.items()}

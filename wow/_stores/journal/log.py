@@ -48,9 +48,9 @@ class Log:
         self._blocks = blocks
         self.chapters = list(chapters)
         self._pages = [
-            Page(*fields, chapter)
+            Page(id, last, count, chapter)
             for chapter in chapters
-            for fields in blocks.read(chapter, _CHAPTER)
+            for id, last, count in blocks.read(chapter, _CHAPTER)
         ]
         self._stale: set[int] = set()  # chapters from which records were removed
         self._open_tail()

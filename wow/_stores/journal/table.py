@@ -129,7 +129,9 @@ class Table:
         for place in reversed(places) if reverse else places:
             if hash in fences.hashes[place]:
                 keys, values = self._block(run, place)
-                span = slice(bisect_left(keys, start), stop and bisect_left(keys, stop))
+                span = slice(
+                    bisect_left(keys, start), None if stop is None else bisect_left(keys, stop)
+                )
                 if piece := keys[span]:
                     yield piece, values[span]
 
