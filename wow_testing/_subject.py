@@ -1,11 +1,10 @@
 """One id in a rehearsal, and the outside world's part in its work."""
 
 from collections.abc import Callable
-from datetime import timedelta
 from functools import partial
 from typing import Final, Generic, TypeVar
 
-from wow import Aggregate, Context, Inspection, InvalidValueError, Run, Runner, Work
+from wow import Aggregate, Context, Inspection, InvalidValueError, Run, Runner, RunOnce, Work
 from wow._limits import encode_name
 from wow._model import answers, chores
 from wow._model.faults import invalid, not_found
@@ -79,20 +78,10 @@ class Subject(Generic[S, C, E]):
     def fail(self, key: str, error: Exception, *, policy: Runner = _DEFAULT_POLICY) -> None:
         """The runner raises: a `RunOnce` reports ``unknown``, and a `Run` follows ``policy``."""
         entry = self._end_attempt(key)
-        incarnation, failures = entry.incarnation, entry.failures + 1
-        if entry.kind == "run_once":
-            return self._do(partial(chores.report_unknown, key=key, incarnation=incarnation))
-        if policy.give_up is not None:
-            run = self.work[key]
-            assert isinstance(run, Run)
-            if (report := policy.give_up(run.operation, error, failures)) is not None:
-                return self._do(
-                    partial(chores.report, key=key, incarnation=incarnation, value=report)
-                )
-        retry_at = self._stage.now + timedelta(seconds=policy.delay(failures))
-        return self._do(
-            lambda _, before, ctx: chores.note_failure(before, key, incarnation, error, retry_at)
-        )
+        work = self.work[key]
+        assert isinstance(work, Run | RunOnce)
+        chore = policy.after_failure(self._actor.program, key, entry, work.operation, error)
+        self._do(lambda _, before, ctx: chore(before, ctx))
 
     def fire(self, key: str) -> None:
         """Advance to the time of the timer under ``key``. Earlier timers fire on the way."""
