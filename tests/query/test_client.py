@@ -255,6 +255,53 @@ async def test_only_the_operators_token_allows_actions(token):
             assert [await operator.erase("account", "a-1") for _ in range(2)] == [True, False]
 
 
+UPKEEP = [
+    ("resume_parked", "account", "audit"),
+    ("skip_parked", "account", "audit", "a-1"),
+    ("reset_consumer", "account", "audit"),
+    ("remove_consumer", "account", "audit"),
+    ("sweep",),
+    ("compact",),
+    ("health",),
+]
+
+
+async def test_upkeep_and_health_need_the_operators_token():
+    async with served(operator_token="operator") as (_, reader):
+        for method, *arguments in UPKEEP:
+            with pytest.raises(RequestError, match="operator's token"):
+                await getattr(reader, method)(*arguments)
+
+
+async def test_an_action_on_a_consumer_says_why_it_is_refused():
+    async with (
+        serving(operator_token="operator") as (handle, server),
+        open_client(port=server.port, operator_token="operator") as operator,
+        handle.consume("audit"),
+    ):
+        codes = {"audit": "consumer_running", "absent": "unknown_consumer", "": "bad_request"}
+        for name, code in codes.items():
+            with pytest.raises(RequestError) as caught:
+                await operator.reset_consumer("account", name)
+            assert caught.value.error == code
+
+
+async def test_a_server_of_two_runtimes_must_be_told_which_to_report_on():
+    async with wow.open_runtime("memory:") as first:
+        async with wow.open_runtime("memory:") as second:
+            handles = [await first.deploy(account), await second.deploy(define("other"))]
+        async with (
+            open_server(handles, port=0, operator_token="operator") as server,
+            open_client(port=server.port, operator_token="operator") as operator,
+        ):
+            assert await operator.health("account") == first.health()
+            assert not (await operator.health("other")).ok
+            with pytest.raises(RequestError, match="2 runtimes"):
+                await operator.health()
+            with pytest.raises(RequestError, match="closing or closed"):
+                await operator.compact("other")
+
+
 @pytest.mark.parametrize("kept", [True, False])
 async def test_both_ends_keep_statistics_unless_told_not_to(kept):
     async with (

@@ -15,6 +15,7 @@ from .._errors import ClosedError, WowError
 from .._limits import check_count, check_seconds
 from .._model.records import Recorded
 from .._nursery import open_service_nursery
+from .._runtime.health import Health
 from .._runtime.queries import Filter
 from . import _requests as requests
 from ._access import Tokens, check_port, is_loopback
@@ -158,6 +159,39 @@ class Client:
     async def erase(self, program: str, id: str, *, compact: bool = True) -> bool:
         """As a handle's ``erase``. It needs the operator's token."""
         return bool(await self._act(requests.Erase(program, id, compact)))
+
+    async def resume_parked(self, program: str, consumer: str, id: str | None = None) -> int:
+        """As `wow.Consumers.resume`. It needs the operator's token."""
+        return int(await self._act(requests.ResumeParked(program, consumer, id)))
+
+    async def skip_parked(self, program: str, consumer: str, id: str) -> bool:
+        """As `wow.Consumers.skip`. It needs the operator's token."""
+        return bool(await self._act(requests.SkipParked(program, consumer, id)))
+
+    async def reset_consumer(
+        self, program: str, consumer: str, *, to: Literal["beginning", "end"] = "beginning"
+    ) -> None:
+        """As `wow.Consumers.reset`. It needs the operator's token."""
+        await self._act(requests.ResetConsumer(program, consumer, to))
+
+    async def remove_consumer(self, program: str, consumer: str) -> None:
+        """As `wow.Consumers.remove`. It needs the operator's token."""
+        await self._act(requests.RemoveConsumer(program, consumer))
+
+    async def sweep(self, program: str | None = None) -> None:
+        """As `wow.Runtime.sweep`. It needs the operator's token.
+
+        If the server's handles are of several runtimes, ``program`` picks one.
+        """
+        await self._act(requests.Sweep(program))
+
+    async def compact(self, program: str | None = None) -> None:
+        """As `wow.Runtime.compact`, and otherwise like `sweep`."""
+        await self._act(requests.Compact(program))
+
+    async def health(self, program: str | None = None) -> Health:
+        """As `wow.Runtime.health`, and otherwise like `sweep`."""
+        return await self._call(requests.Health(program), Health)
 
     async def _act(self, request: requests.Request) -> Any:
         return (await self._call(request, Outcome)).outcome

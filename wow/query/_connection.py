@@ -29,7 +29,7 @@ from ._frames import (
 )
 from ._operations import OPERATIONS, Operation, decode_request
 from ._outbox import Outbox
-from ._requests import Get, Hello, ProgramRequest, Unwatch, Watch
+from ._requests import Addressed, Get, Hello, Unwatch, Watch
 from ._statistics import Tally
 
 _REQUESTS_PER_TURN: Final = 256  # before other tasks get to run
@@ -46,6 +46,14 @@ class Service:
     max_in_flight: int
     max_watches: int
     timeout: float
+
+    def only_runtime(self) -> Exposure:
+        """Any of the exposures, provided that it makes no difference which."""
+        by_runtime = {it.deployment.kernel: it for it in self.exposures.values()}
+        if len(by_runtime) != 1:
+            problem = f"This server has {len(by_runtime)} runtimes. Name a program of one."
+            raise RequestError("bad_request", problem)
+        return by_runtime.popitem()[1]
 
 
 class Connection:
@@ -113,6 +121,8 @@ class Connection:
                 if (watch := self._watches.pop(request.request, None)) is not None:
                     watch.cancel()
                 self._succeed(number, began, {})
+            elif request.program is None:
+                await self._start(number, began, self._service.only_runtime(), request)
             elif (exposure := self._service.exposures.get(request.program)) is None:
                 problem = f"No program named {reprlib.repr(request.program)} is served here."
                 raise RequestError("unknown_program", problem)
@@ -137,7 +147,7 @@ class Connection:
         return True
 
     async def _start(
-        self, number: int, began: float, exposure: Exposure, request: ProgramRequest
+        self, number: int, began: float, exposure: Exposure, request: Addressed
     ) -> None:
         operation = OPERATIONS[type(request)]
         if operation.needs_operator and self._role is not Role.OPERATOR:
@@ -150,7 +160,7 @@ class Connection:
         number: int,
         began: float,
         exposure: Exposure,
-        request: ProgramRequest,
+        request: Addressed,
         operation: Operation[Any, Any],
     ) -> None:
         try:

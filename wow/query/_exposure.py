@@ -13,6 +13,7 @@ from .._limits import encode_name
 from .._model.ledger import Standing
 from .._runtime.aggregates import Aggregates
 from .._runtime.entities import Entities
+from .._runtime.runtime import Runtime
 from ._errors import RequestError
 from ._frames import MAX_REPLY_BYTES, to_json
 
@@ -35,6 +36,7 @@ class Exposure:
     def __init__(self, handle: AnyHandle, *, history: bool) -> None:
         self.handle = handle
         self.deployment = handle._deployment
+        self.runtime = Runtime(self.deployment.kernel)
         self.program = self.deployment.program
         self.shows_history = history or self.program.view is None
         self._faults = 0
@@ -52,9 +54,9 @@ class Exposure:
             raise NotFound
         return self.show(standing)
 
-    def check_id(self, id: str) -> str:
+    def check_id(self, id: str, what: str = "the id") -> str:
         try:
-            encode_name("the id", id)
+            encode_name(what, id)
         except InvalidValueError as error:
             raise self.bad_request(str(error)) from None
         return id

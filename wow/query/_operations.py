@@ -19,12 +19,13 @@ from .._model.program import Aggregate
 from .._model.records import Recorded
 from .._runtime import loading
 from .._runtime.queries import Filter, Page
+from . import _actions as actions
 from . import _requests as requests
 from ._errors import RequestError
 from ._exposure import Exposure, encode_each
 from ._frames import BAD_JSON, to_json
 
-R = TypeVar("R", bound=requests.ProgramRequest)
+R = TypeVar("R", bound=requests.Addressed)
 T = TypeVar("T")
 
 # More than any index value needs. Building a far longer one would stall the event loop.
@@ -114,26 +115,22 @@ def _show_page(exposure: Exposure, page: Page[Any]) -> object:
     return {"matches": encode_each(matches), "next": page.next}
 
 
-async def _resume(exposure: Exposure, request: requests.Resume) -> str:
-    return await exposure.handle.resume(exposure.check_id(request.id))
-
-
-async def _discard(exposure: Exposure, request: requests.Discard) -> str:
-    return await exposure.handle.discard(exposure.check_id(request.id))
-
-
-async def _erase(exposure: Exposure, request: requests.Erase) -> bool:
-    return await exposure.handle.erase(exposure.check_id(request.id), compact=request.compact)
-
-
-OPERATIONS: Final[Mapping[type[requests.ProgramRequest], Operation[Any, Any]]] = {
+OPERATIONS: Final[Mapping[type[requests.Addressed], Operation[Any, Any]]] = {
     requests.Get: Operation(_get, Exposure.show_existing, needs_operator=False),
     requests.GetMany: Operation(_get_many, _show_many, needs_operator=False),
     requests.History: Operation(_history, _show_history, needs_operator=False),
     requests.Query: Operation(_query, _show_page, needs_operator=False),
-    requests.Resume: Operation(_resume),
-    requests.Discard: Operation(_discard),
-    requests.Erase: Operation(_erase),
+    requests.Resume: Operation(actions.resume),
+    requests.Discard: Operation(actions.discard),
+    requests.Erase: Operation(actions.erase),
+    requests.ResumeParked: Operation(actions.resume_parked),
+    requests.SkipParked: Operation(actions.skip_parked),
+    requests.ResetConsumer: Operation(actions.reset_consumer),
+    requests.RemoveConsumer: Operation(actions.remove_consumer),
+    requests.Sweep: Operation(actions.sweep),
+    requests.Compact: Operation(actions.compact),
+    # It names programs that are not served, and holds the text of errors.
+    requests.Health: Operation(actions.health, lambda _, health: health),
 }
 
 # The first three act on the connection itself, which handles them.
@@ -146,7 +143,7 @@ class _Named(msgspec.Struct):
     op: str
 
 
-def decode_request(json: bytearray) -> requests.Hello | requests.Unwatch | requests.ProgramRequest:
+def decode_request(json: bytearray) -> requests.Hello | requests.Unwatch | requests.Addressed:
     try:
         return _decode(json)  # type: ignore[no-any-return]
     except BAD_JSON as error:

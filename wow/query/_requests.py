@@ -1,7 +1,7 @@
 """The JSON of each request, which the client writes and the server checks."""
 
 import enum
-from typing import Annotated, Any, Final
+from typing import Annotated, Any, Final, Literal, TypeAlias
 
 import msgspec
 from msgspec import UNSET
@@ -73,6 +73,45 @@ class Discard(IdRequest, tag="discard"):
 
 class Erase(IdRequest, tag="erase"):
     compact: bool = True
+
+
+class ConsumerRequest(ProgramRequest):
+    consumer: str
+
+
+class ResumeParked(ConsumerRequest, tag="resume_parked"):
+    id: str | None = None
+
+
+class SkipParked(ConsumerRequest, tag="skip_parked"):
+    id: str
+
+
+class ResetConsumer(ConsumerRequest, tag="reset_consumer"):
+    to: Literal["beginning", "end"] = "beginning"
+
+
+class RemoveConsumer(ConsumerRequest, tag="remove_consumer"):
+    pass
+
+
+class RuntimeRequest(Request):
+    program: str | None = None  # picks the runtime, if the server's handles are of several
+
+
+class Sweep(RuntimeRequest, tag="sweep"):
+    pass
+
+
+class Compact(RuntimeRequest, tag="compact"):
+    pass
+
+
+class Health(RuntimeRequest, tag="health"):
+    pass
+
+
+Addressed: TypeAlias = ProgramRequest | RuntimeRequest
 
 
 def index_value(value: object) -> object:
