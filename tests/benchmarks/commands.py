@@ -6,9 +6,10 @@ import random
 import time
 
 import attrs
-import trio
 
 import wow
+
+from .harness import timed_callers
 
 
 @attrs.frozen
@@ -64,18 +65,9 @@ def random_requests(count, aggregates):
 
 
 async def timed_deposits(accounts, callers, requests):
-    """Share the requests among tasks that each wait for one answer before they ask again."""
-    remaining = iter(requests)
-
-    async def caller():
-        for id, request_id in remaining:
-            await accounts.send(id, Deposit(1), request_id=request_id)
-
-    start = time.perf_counter()
-    async with trio.open_nursery() as nursery:
-        for _ in range(callers):
-            nursery.start_soon(caller)
-    return len(requests) / (time.perf_counter() - start)
+    return await timed_callers(
+        callers, requests, lambda id, key: accounts.send(id, Deposit(1), request_id=key)
+    )
 
 
 async def fill(accounts, requests):

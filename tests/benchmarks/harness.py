@@ -1,0 +1,70 @@
+"""What the benchmarks share: the stores, a fresh process for each run, and concurrent callers."""
+
+import argparse
+import contextlib
+import importlib
+import inspect
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import trio
+
+STORES = {
+    "sqlite": lambda directory: directory / "wow.db",
+    "journal": lambda directory: f"journal:{directory / 'journal'}",
+}
+
+
+def parse_arguments(parser, names):
+    parser.add_argument("names", nargs="*", help=f"any of {', '.join(names)}")
+    parser.add_argument("--store", action="append", choices=STORES, help="default: all")
+    parser.add_argument("--directory", default=".", help="a place on the disk to measure")
+    options = parser.parse_args()
+    if unknown := set(options.names) - set(names):
+        parser.error(f"no such workload: {', '.join(unknown)}")
+    options.names, options.store = options.names or list(names), options.store or list(STORES)
+    return options
+
+
+def measure(side, store, parent):
+    """Run (module, function, arguments) in a new process and directory. A peer has no store."""
+    with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
+        return pool.submit(_measure_here, side, store, Path(parent).absolute()).result()
+
+
+def _measure_here(side, store, parent):
+    module, name, arguments = side
+    function = getattr(importlib.import_module(f"{__package__}.{module}"), name)
+    with tempfile.TemporaryDirectory(dir=parent, prefix="wow-benchmark-") as directory:
+        place = Path(directory) if store is None else STORES[store](Path(directory))
+        call = partial(function, place, **arguments)
+        with contextlib.chdir(directory):
+            return trio.run(call) if inspect.iscoroutinefunction(function) else call()
+
+
+def run_cases(module, cases, form):
+    """The command line of a module whose cases have no peer."""
+    parser = argparse.ArgumentParser(prog=f"python -m {module}")
+    options = parse_arguments(parser, [case.__name__ for case in cases])
+    for name in options.names:
+        for store in options.store:
+            result = measure((module.rpartition(".")[2], name, {}), store, options.directory)
+            print(f"{name:22}{store:9}{form.format(result)}", flush=True)
+
+
+async def timed_callers(callers, requests, call):
+    """Share the requests among tasks that each wait for one answer before they ask again."""
+    remaining = iter(requests)
+
+    async def caller():
+        for id, request_id in remaining:
+            await call(id, request_id)
+
+    start = time.perf_counter()
+    async with trio.open_nursery() as nursery:
+        for _ in range(callers):
+            nursery.start_soon(caller)
+    return len(requests) / (time.perf_counter() - start)
