@@ -1,5 +1,6 @@
 import inspect
 import itertools
+import os
 import random
 import threading
 from contextlib import asynccontextmanager
@@ -8,6 +9,7 @@ import pytest
 import trio
 import trio.testing
 from bank import account
+from throwaway_postgres import WHY_MISSING, find_programs, running_postgres
 
 import wow
 from wow._runtime.options import Options
@@ -16,13 +18,29 @@ from wow._stores.locations import store_opener
 
 # Every store that can be reopened, as a function from an unused path to a location.
 STORES = {"sqlite": lambda path: f"{path}.db", "journal": lambda path: f"journal:{path}"}
+_SCHEMAS = (f"store_{number}" for number in itertools.count())
 
 # Only a test that has already failed waits this long.
 PATIENCE_SECONDS = 20
 
 
+@pytest.fixture(scope="session")
+def postgres():
+    if not find_programs():
+        (pytest.fail if os.environ.get("WOW_REQUIRE_POSTGRES") else pytest.skip)(WHY_MISSING)
+    with running_postgres("fsync = off", "full_page_writes = off") as server:
+        yield server
+
+
+@pytest.fixture
+def new_url(postgres):
+    return lambda **parameters: postgres.url(next(_SCHEMAS), **parameters)
+
+
 @pytest.fixture(params=STORES)
 def new_location(request, tmp_path):
+    if request.param == "postgres":
+        return request.getfixturevalue("new_url")
     numbers = itertools.count()
     return lambda: STORES[request.param](tmp_path / f"store-{next(numbers)}")
 
@@ -64,6 +82,7 @@ class TappedStore:
     def open_runtime(self, **options):
         parameters = inspect.signature(wow.open_runtime).parameters.values()
         defaults = {it.name: it.default for it in parameters if it.kind is it.KEYWORD_ONLY}
+        del defaults["tables"]
         return run_on_store(self._open, Options(**defaults | options), random.Random(0))
 
     def hold(self):
@@ -86,10 +105,12 @@ class TappedStore:
         return commit
 
     def __getattr__(self, name):
+        method = getattr(self._store, name)
+
         def call(*args, **kwargs):
             if name in self.errors:
                 raise self.errors.pop(name)
-            return getattr(self._store, name)(*args, **kwargs)
+            return method(*args, **kwargs)
 
         return call
 

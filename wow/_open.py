@@ -9,12 +9,14 @@ from types import MappingProxyType
 
 from ._runtime.options import Options
 from ._runtime.runtime import Runtime, run_on_store
-from ._stores.locations import store_opener
+from ._stores.locations import Tables, store_opener
 
 
 def open_runtime(
     store: str | PathLike[str],
     *,
+    tables: Tables = "create",
+    lease: float = 8,
     lane_capacity: int = 4096,
     max_in_flight: int = 65536,
     max_batch: int = 32,
@@ -43,6 +45,8 @@ def open_runtime(
 
     Args:
         store: The path of a SQLite file, which is created if need be, or ``"memory:"``.
+        tables: On PostgreSQL, ``"existing"`` runs no DDL, and needs `wow create-tables` first.
+        lease: On PostgreSQL, seconds of silence after which other nodes take this one's partitions.
         lane_capacity: Unanswered messages that one id may have before `Busy`.
         max_in_flight: Unanswered messages that the runtime may have before `Busy`.
         max_batch: Waiting messages that a lane takes before it lets other tasks run.
@@ -70,6 +74,7 @@ def open_runtime(
         StoreError: The store is not wow's, is of a newer format, or has other ``partitions``.
     """
     options = Options(
+        lease=lease,
         lane_capacity=lane_capacity,
         max_in_flight=max_in_flight,
         max_batch=max_batch,
@@ -90,4 +95,4 @@ def open_runtime(
         prune_topics=prune_topics,
         drop_unread_topics=drop_unread_topics,
     )
-    return run_on_store(store_opener(store), options, random.Random())
+    return run_on_store(store_opener(store, tables=tables), options, random.Random())

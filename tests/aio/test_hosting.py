@@ -49,7 +49,7 @@ async def hosted(location, program=account):
 @pytest.fixture
 def held(tap, monkeypatch):
     """Stages a message, interrupts its caller, and only then lets the commit finish."""
-    monkeypatch.setattr("wow._open.store_opener", lambda _: tap._open)
+    monkeypatch.setattr("wow._open.store_opener", lambda *_, **__: tap._open)
 
     @asynccontextmanager
     async def held():

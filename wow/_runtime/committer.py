@@ -100,6 +100,12 @@ class Committer:
             write = partial(self._storage.store.commit, changes, self._clock.seconds())
             try:
                 commit = await self._storage.writer.finish(write, afterwards=self._tidy)
+            except (
+                ClosedError
+            ) as error:  # The writer is gone, so these fail with all that is staged.
+                self.failure = error
+                self._staged[:0] = group
+                return
             except Exception as error:
                 self._stop(group, error)
                 return

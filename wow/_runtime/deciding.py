@@ -115,7 +115,7 @@ def _accept(lane: "Lane", letter: Letter, before: Standing, step: Step) -> None:
         letter.change = Change(
             lane.deployment.number,
             lane.id,
-            lane.partition,
+            lane.lease,
             after.version,
             step.records,
             request,
@@ -184,7 +184,7 @@ def _decline(lane: "Lane", letter: Letter, error: WowError) -> None:
 def _change_of(lane: "Lane", letter: Letter) -> Change:
     if letter.change is None:
         number = lane.deployment.number
-        letter.change = Change(number, lane.id, lane.partition, request=letter.request)
+        letter.change = Change(number, lane.id, lane.lease, request=letter.request)
     return letter.change
 
 

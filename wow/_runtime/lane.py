@@ -52,10 +52,10 @@ class Lane:
         "deployment",
         "id",
         "kernel",
+        "lease",
         "memory",
         "operations",
         "parked",
-        "partition",
         "unanswered",
         "warnings",
     )
@@ -64,7 +64,7 @@ class Lane:
         self.deployment = deployment
         self.kernel = deployment.kernel
         self.id = id
-        self.partition = deployment.partition_of(id)
+        self.lease = 0
         self.memory = memory
         self.decided = None if memory is None else memory.standing
         self.unanswered = 0

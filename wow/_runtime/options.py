@@ -19,6 +19,12 @@ def _check_flag(name: str, value: bool) -> None:
         raise TypeError(f"{name} must be True or False, got {value!r}")
 
 
+def _check_lease(name: str, value: float) -> None:
+    check_seconds(name, value)
+    if not 0.1 <= value <= 3600:
+        raise ValueError(f"{name} must be from 0.1 to 3600 seconds, got {value}")
+
+
 def _checked_renames(renames: Mapping[str, str]) -> Mapping[str, str]:
     if not isinstance(renames, Mapping):
         raise TypeError(f"renames must map old names to new ones, got {renames!r}")
@@ -39,6 +45,7 @@ def _checked_renames(renames: Mapping[str, str]) -> Mapping[str, str]:
 class Options:
     """`open_runtime` documents these, and holds their defaults."""
 
+    lease: float = _option(_check_lease)
     lane_capacity: int = _option(check_count)
     max_in_flight: int = _option(check_count)
     max_batch: int = _option(check_count)

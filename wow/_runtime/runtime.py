@@ -24,6 +24,7 @@ from .options import Options
 from .reading import sweep
 from .runner import Runners, RunnerTable
 from .storage import open_storage
+from .threads import Threads
 
 S = TypeVar("S")
 C = TypeVar("C")
@@ -154,11 +155,14 @@ def _check_arguments(method: str, program: object, operations: object) -> None:
 
 @asynccontextmanager
 async def run_on_store(
-    open_store: Callable[[], Store], options: Options, entropy: random.Random
+    open_store: Callable[[], Store],
+    options: Options,
+    entropy: random.Random,
+    threads: Callable[..., Threads] = Threads,
 ) -> AsyncIterator[Runtime]:
     await trio.lowlevel.checkpoint()
     clock = current_clock()
-    async with open_storage(open_store, inline=clock.is_mock) as storage:
+    async with open_storage(open_store, inline=clock.is_mock, threads=threads) as storage:
         kernel = Kernel(storage, options, clock, entropy)
         try:
             async with open_service_nursery(wind_down=kernel.drain) as nursery:

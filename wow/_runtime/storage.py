@@ -59,10 +59,12 @@ class _Walk(AsyncIterator[list[T]]):
 
 
 @asynccontextmanager
-async def open_storage(open_store: Callable[[], Store], *, inline: bool) -> AsyncIterator[Storage]:
-    writer = Threads("writer", inline=inline)
-    loader = Threads("loader", inline=inline, batch=_LOADS_IN_A_BATCH)
-    readers = Threads("reader", inline=inline, count=_READERS)
+async def open_storage(
+    open_store: Callable[[], Store], *, inline: bool, threads: Callable[..., Threads] = Threads
+) -> AsyncIterator[Storage]:
+    writer = threads("writer", inline=inline)
+    loader = threads("loader", inline=inline, batch=_LOADS_IN_A_BATCH)
+    readers = threads("reader", inline=inline, count=_READERS)
     try:
         store = await writer.finish(open_store)
         try:

@@ -16,16 +16,16 @@ Every method blocks. The writing methods are called on one thread, one at a time
 methods are called on any thread at any time, and see only whole commits that have been synced.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Final, Protocol, TypeAlias
+from typing import Final, Protocol, TypeAlias, runtime_checkable
 
 import msgspec
 
 # A read stops adding bodies or values once it holds this much, but always gives at least one.
 PAGE_BYTES: Final = 4 * 1024 * 1024
 MAX_KEY_BYTES: Final = 2400
-NO_PARTITION: Final = -1
+NO_LEASE: Final = 0
 
 RowKey: TypeAlias = tuple[str, bytes]  # space, key
 RowWrite: TypeAlias = tuple[str, bytes, bytes | None]  # space, key, and the value or None to delete
@@ -43,8 +43,8 @@ class Change(msgspec.Struct, gc=False, array_like=True):
 
     program: int
     id: str
-    # Stores that several nodes share refuse a change for a partition that this node has lost.
-    partition: int = NO_PARTITION
+    # The epoch of a lease. In a shared store, the change conflicts unless this node still holds it.
+    lease: int = NO_LEASE
     # The length of the id's stream once `events` are appended. Unused if there are none.
     version: int = 0
     events: Sequence[bytes] = ()
@@ -61,6 +61,8 @@ class Change(msgspec.Struct, gc=False, array_like=True):
     # they include `program`, the id's receipts go too, and its stream starts again from nothing.
     # The caller commits nothing else for the id in the same group.
     erases: Sequence[int] = ()
+    # The ticket of a forwarded message, and its answer. It conflicts if the message is withdrawn.
+    answer: tuple[int, bytes] | None = None
 
 
 class Commit(msgspec.Struct, frozen=True):
@@ -69,6 +71,8 @@ class Commit(msgspec.Struct, frozen=True):
     # which were decided on top of it, and no others.
     conflicts: Mapping[int, Receipt | None]
     position: int  # no record is past this one
+    lost: Collection[int] = ()  # the epochs, and
+    withdrawn: Collection[int] = ()  # the tickets, over which changes conflicted
 
 
 class Stream(msgspec.Struct, frozen=True):
@@ -152,3 +156,74 @@ class Store(Protocol):
 
     def backup(self, destination: Path) -> None:
         """Write a consistent copy to a path that does not exist yet, while commits go on."""
+
+
+# What follows is only for a store that several nodes share.
+
+Role: TypeAlias = tuple[int, str]  # a program, and a job that is done for it partition by partition
+LANES: Final = ""  # the job whose holders are given a program's forwarded messages
+
+
+class Renewal(msgspec.Struct, frozen=True):
+    quotas: Mapping[Role, int]  # an even share. The node should release what it has beyond it.
+    held: Mapping[Role, Mapping[int, int]]  # the epoch of each partition
+
+
+class Outgoing(msgspec.Struct, frozen=True):
+    # Of this node's own messages:
+    posts: Sequence[tuple[int, int, int, bytes]]  # ticket, program, partition, body
+    withdrawals: Sequence[int]  # removed, unless they are answered or are being answered
+    finished: Sequence[int]  # removed in any case
+    awaited: Sequence[int]
+    # Of the messages for its partitions:
+    in_hand: Sequence[int]
+    room: int  # for so many more
+
+
+class Incoming(msgspec.Struct, frozen=True):
+    withdrawn: Sequence[int]  # These surely had no effect, and never will.
+    answers: Sequence[tuple[int, bytes]]
+    gone: Sequence[int]  # those in hand that no longer wait for this node
+    messages: Sequence[tuple[int, int, bytes]]  # ticket, epoch, body, in the order posted
+    more: bool  # whether answers or messages were left for the next exchange
+
+
+class Peers(Protocol):
+    """One node's dealings with the others. Any thread may call these, one call at a time each."""
+
+    def renew(
+        self, seconds: float, wanted: Sequence[tuple[Role, int]], released: Collection[int]
+    ) -> Renewal:
+        """Extend this node's leases by the store's clock, but for the epochs that it releases.
+
+        It also takes free leases, up to its quota of each wanted role of so many partitions.
+        Epochs are never used again.
+        """
+
+    def take(self, seconds: float, role: Role, partitions: Collection[int]) -> list[int] | None:
+        """Lease exactly these and give their new epochs, or None if another node has one."""
+
+    def new_ticket(self) -> int:
+        """A number for a message, unique among all nodes. It does not block."""
+
+    def exchange(self, outgoing: Outgoing) -> Incoming:
+        """Post and withdraw messages, and then fetch what has come."""
+
+    def announce(self, news: str) -> None:
+        """Tell the other nodes. News is a wake-up that may be lost.
+
+        The store itself announces `leases`, `mail`, and `commit N` or `answers N` for a commit
+        that reached position N.
+        """
+
+    def listen(self) -> int:
+        """Start listening afresh, and give a file descriptor that is readable when news comes."""
+
+    def hear(self) -> list[str]:
+        """The news that has come. It does not block. After a `StoreError`, listen again."""
+
+
+@runtime_checkable
+class SharedStore(Protocol):
+    def join(self, *, alone: bool) -> Peers:
+        """Become a node. One that is `alone` needs no leases, and excludes all others."""
