@@ -154,7 +154,10 @@ def test_what_needs_the_applications_code_says_so(cli, file_store):
 
 async def test_a_running_store_is_not_changed_behind_its_application(cli, store):
     async with wow.open_runtime(store, **market.OPTIONS):
-        for command, *rest in ["compact"], ["reset", "till", "--consumer", "audit", "-y"]:
+        commands = [["reset", "till", "--consumer", "audit", "-y"]]
+        if not store.startswith("postgresql:"):  # There, a compaction is one more node's.
+            commands.append(["compact"])
+        for command, *rest in commands:
             ran = await trio.to_thread.run_sync(partial(cli, command, store, *rest))
             assert ran.code == 6
             assert "wow://HOST:PORT" in ran.err

@@ -89,6 +89,12 @@ def test_nothing_is_overwritten(cli, store):
     assert cli("export", store, "-").out.encode() == before == Path("all.jsonl").read_bytes()
 
 
+def test_an_export_is_not_written_to_a_terminal(cli, file_store, monkeypatch):
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    ran = cli("export", file_store, "-")
+    assert (ran.code, ran.out) == (6, "")
+
+
 def test_import_takes_a_bom_crlf_and_blank_lines(cli, export):
     Path("windows.jsonl").write_bytes(b"\xef\xbb\xbf\r\n" + export.replace(b"\n", b"\r\n \r\n"))
     cli("import", "plain.db", "all.jsonl")

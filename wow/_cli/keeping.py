@@ -18,7 +18,7 @@ from .._transfer.exporting import Counts, export_store
 from .._transfer.importing import import_store
 from .exits import Exit, Failure
 from .screen import Screen, json_option
-from .stores import find_program, reading, store_argument
+from .stores import find_program, location, reading, store_argument
 from .text import counted
 
 
@@ -103,13 +103,15 @@ def export(store: str, file: str, screen: Screen) -> None:
     FILE is a path that does not exist yet, or - for standard output.
     """
     path = None if file == "-" else Path(file)
+    if path is None and sys.stdout.isatty():
+        raise Failure(Exit.REFUSED, "An export is not for a terminal. Pipe it, or name a file.")
     with (
         reading(store),
         whole.new_file(path) if path else nullcontext(sys.stdout.buffer) as output,
         screen.progress("Exporting") as advance,
         whole.still_view(store, path and path.parent) as view,
     ):
-        counts = export_store(view, output, lambda counts: advance(0, _in_words(counts)))
+        counts = export_store(view, output, lambda counts: advance(0, _in_lines(counts)))
         output.flush()
     if path:
         screen.result(counts, f"Exported {_in_words(counts)}.")
@@ -128,7 +130,7 @@ def import_(store: str, file: IO[bytes], screen: Screen) -> None:
     size_bytes = status.st_size if stat.S_ISREG(status.st_mode) else None
     with screen.progress("Importing", size_bytes) as advance, whole.new_store(store) as new:
         counts = import_store(
-            new, file, lambda counts: advance(file.tell() if size_bytes else 0, _in_words(counts))
+            new, file, lambda counts: advance(file.tell() if size_bytes else 0, _in_lines(counts))
         )
     screen.result(counts, f"Imported {_in_words(counts)}.")
     for name in counts.stranded_read_models:
@@ -138,9 +140,29 @@ def import_(store: str, file: IO[bytes], screen: Screen) -> None:
         )
 
 
+@click.command("create-tables")
+@click.argument("url", type=location)
+@json_option
+def create_tables(url: str, screen: Screen) -> None:
+    """Create or update wow's tables in PostgreSQL.
+
+    It is for an application whose own role may not, and that is opened with tables="existing".
+    """
+    if not whole.is_postgres(url):
+        raise click.UsageError("URL must start with postgresql://. Other stores need no set-up.")
+    from .._stores import postgres
+
+    postgres.create_tables(url)
+    screen.result({"outcome": "created"}, "The tables are up to date.")
+
+
+def _in_lines(counts: Counts) -> str:
+    return counted(counts.rows + counts.records + counts.receipts, "line")
+
+
 def _in_words(counts: Counts) -> str:
     records, rows = counted(counts.records, "record"), counted(counts.rows, "row")
     return f"{records}, {rows} and {counted(counts.receipts, 'receipt')}"
 
 
-COMMANDS: Final = (check, verify, backup, export, import_)
+COMMANDS: Final = (check, verify, backup, export, import_, create_tables)

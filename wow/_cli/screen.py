@@ -97,7 +97,7 @@ class Screen:
 
         with Progress(
             TextColumn("{task.description}", markup=False),
-            BarColumn(bar_width=24),
+            BarColumn(bar_width=20),
             TimeElapsedColumn(),
             TextColumn("{task.fields[detail]}", markup=False),
             console=Console(stderr=True),

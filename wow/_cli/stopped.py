@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from secrets import token_hex
 from time import time
 
@@ -14,8 +14,8 @@ from .._errors import NotFound, StoreLockedError
 from .._open import open_runtime
 from .._runtime.reading.cursors import ConsumerRows, Registration, pruned_key
 from .._runtime.runtime import Runtime
-from .._stores.locations import store_opener
 from .._stores.protocol import Change, RowWrite, Store
+from .._transfer.whole import sole_writer
 from .exits import Exit, Failure
 from .stores import find_program, reading, settings_of
 
@@ -44,7 +44,7 @@ class Stopped:
         with (
             reading(self.location),  # which, unlike a writer, creates nothing
             _explaining_the_lock(),
-            closing(store_opener(self.location)()) as store,
+            sole_writer(self.location) as store,
         ):
             number = find_program(store, program).number
             rows = ConsumerRows(number, name)

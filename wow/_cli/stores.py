@@ -23,7 +23,10 @@ def location(text: str) -> str:
         raise ValueError("this command reads the store itself. Give its location, not a server's.")
     if text == "memory:":
         raise ValueError("a store in memory cannot be reached from another process.")
-    store_opener(text)
+    try:
+        store_opener(text)
+    except ImportError as error:
+        raise ValueError(error) from None
     return text
 
 

@@ -12,7 +12,7 @@ from typing import IO, Any
 
 from .._errors import StoreError, WowError
 from .._stores.locations import store_opener
-from .._stores.protocol import Store
+from .._stores.protocol import SharedStore, Store
 from .._stores.sqlite.mark import sync_directory
 
 
@@ -36,12 +36,20 @@ def still_view(location: str, scratch: Path | None) -> Iterator[Store]:
 
 
 @contextmanager
+def sole_writer(location: str) -> Iterator[Store]:
+    """Raises `StoreLockedError` if a runtime has the store open, even one that can be shared."""
+    with closing(store_opener(location)()) as store:
+        if isinstance(store, SharedStore):
+            store.join(alone=True)
+        yield store
+
+
+@contextmanager
 def new_store(location: str) -> Iterator[Store]:
     """An empty store, whose contents are at the location only once the block has ended well."""
-    open_store = store_opener(location)
     store: Any
     if is_postgres(location):
-        with closing(open_store()) as store, store.one_transaction():
+        with sole_writer(location) as store, store.one_transaction():
             if store.spaces() or store.last_position():
                 raise OccupiedError("The database already holds a store. Import into an empty one.")
             yield store
@@ -50,7 +58,7 @@ def new_store(location: str) -> Iterator[Store]:
     check_free(path)
     with (
         _scratch_path(path.parent) as staged,
-        closing(store_opener(_like(location, staged))()) as store,
+        sole_writer(_like(location, staged)) as store,
     ):
         yield store
         store.backup(path)
@@ -82,8 +90,8 @@ def is_postgres(location: str) -> bool:
     return location.startswith(("postgresql:", "postgres:"))
 
 
-def _like(location: str, path: Path) -> str | Path:
-    return f"journal:{path}" if location.startswith("journal:") else path
+def _like(location: str, path: Path) -> str:
+    return f"journal:{path}" if location.startswith("journal:") else str(path)
 
 
 @contextmanager
