@@ -3,11 +3,24 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-__all__ = ["Given", "Outcome", "Rehearsal", "Subject", "given", "set_date", "settle"]
+__all__ = [
+    "Given",
+    "Outcome",
+    "Rehearsal",
+    "Simulation",
+    "SimulationFailed",
+    "Subject",
+    "given",
+    "set_date",
+    "settle",
+    "simulate",
+]
 
 if TYPE_CHECKING:
     from ._given import Given, Outcome, given
     from ._rehearsal import Rehearsal
+    from ._simulation.search import SimulationFailed, simulate
+    from ._simulation.simulation import Simulation
     from ._subject import Subject
     from ._time import set_date, settle
 else:
@@ -16,10 +29,13 @@ else:
         "Given": "._given",
         "Outcome": "._given",
         "Rehearsal": "._rehearsal",
+        "Simulation": "._simulation.simulation",
+        "SimulationFailed": "._simulation.search",
         "Subject": "._subject",
         "given": "._given",
         "set_date": "._time",
         "settle": "._time",
+        "simulate": "._simulation.search",
     }
 
     def __getattr__(name: str) -> object:

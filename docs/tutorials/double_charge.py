@@ -1,0 +1,67 @@
+"""A simulation finds the double charge in a runner that ignores its idempotency key."""
+
+import uuid
+
+import trio
+from order import ORDER, Charge, Charged, Closed, Email, Emailed, Pay, Place
+
+import wow
+from wow_testing import SimulationFailed, simulate
+
+
+class Provider:
+    """A fake payment provider. Like a real one, it charges once for each key."""
+
+    def __init__(self):
+        self.charges = {}
+
+    async def charge(self, cents, *, key):
+        self.charges.setdefault(key, cents)
+        await trio.sleep(0.2)  # The reply is on its way.
+
+
+async def careless(provider, operation, key):
+    await provider.charge(operation.cents, key=uuid.uuid4().hex)
+    return Charged(approved=True)
+
+
+async def careful(provider, operation, key):
+    await provider.charge(operation.cents, key=key)
+    return Charged(approved=True)
+
+
+async def email(operation, key):
+    return Emailed(surely=True)
+
+
+def buying_boots(charge):
+    async def scenario(simulation):
+        provider = Provider()  # It is outside the app, so it outlives the crashes.
+        operations = {Charge: lambda *call: charge(provider, *call), Email: email}
+
+        async def app(runtime):
+            orders = await runtime.deploy(ORDER, operations=operations)
+            await orders.create("boots", Place(9000), request_id="place")
+            try:
+                await orders.send("boots", Pay("card-1"), request_id="pay")
+            except wow.Rejected:
+                return  # The machine was down for so long that the order lapsed.
+            async for order in orders.watch("boots"):
+                if isinstance(order, Closed):
+                    return
+
+        await simulation.run(app)
+        lapsed = simulation.states(ORDER)["boots"] == Closed("lapsed")
+        charged = list(provider.charges.values())
+        assert charged == ([] if lapsed else [9000]), f"charged {charged}"
+
+    return scenario
+
+
+if __name__ == "__main__":
+    try:
+        simulate(buying_boots(careless), seeds=range(200))
+    except SimulationFailed as failure:
+        print(failure)
+    simulate(buying_boots(careful), seeds=range(200))
+    print("\nWith the key passed on, 200 seeds pass.")

@@ -1,0 +1,407 @@
+"""A workload that uses everything together, and the model that it is checked against.
+
+Each part lives outside the app, and so remembers across crashes what it has been told. The first
+run `act`s, and leaves with work under way. The second lets all `finish`, and then `audit`s.
+"""
+
+import itertools
+import math
+from collections import Counter, defaultdict
+from contextlib import suppress
+from functools import partial
+
+import town
+import trio
+from town import Move
+
+import wow
+
+OPTIONS = {
+    "capacity": [1, 2, 10_000],
+    "passivate": [0, 0.05, 30],
+    "cache_count": [0, 1, math.inf],
+    "snapshot_every": [1, 3, 100],
+    "max_batch": [1, 32],
+    "max_operations": [1, 1000],
+    "lane_capacity": [2, 4096, 4096],
+    "drain": [0, 0.02, 10, 10],
+    "sweep": [math.inf, math.inf, 3600],
+    "retry": [0.25],
+    "partitions": [1, 4],
+}
+
+
+class Part:
+    def __init__(self, simulation):
+        self.simulation, self.random = simulation, simulation.random
+
+    async def start(self, runtime, *, upgraded):
+        pass
+
+    async def act(self, runtime):
+        pass
+
+    async def finish(self):
+        pass
+
+    async def audit(self, books):
+        pass
+
+    async def pause(self):
+        if seconds := self.random.choice([0, 0, 0, 0.01, 0.02, 0.5]):
+            await trio.sleep(seconds)
+
+
+async def patiently(send, *arguments, **options):
+    while True:
+        try:
+            return await send(*arguments, **options)
+        except wow.Busy:
+            await trio.sleep(0.25)
+
+
+async def history(handle, id):
+    try:
+        return [record.event for record in await handle.history(id)]
+    except wow.NotFound:
+        return []
+
+
+def balances(moves):
+    return list(itertools.accumulate(move.cents for move in moves))
+
+
+class Callers(Part):
+    """They retry, give up, and read. What any of them was told must stay true."""
+
+    def __init__(self, simulation):
+        super().__init__(simulation)
+        choice = self.random.choice
+        self.places = self.random.sample([("account", "a"), ("account", "b"), ("vault", "a")], 2)
+        self.requests = [
+            (choice(self.places), Move(f"r{n}", self.random.randint(-12, 20)))
+            for n in range(choice([2, 4, 6]))
+        ]
+        self.answers = {}  # by tag: the version, or the rejection's details
+        self.never = set()
+        self.readings = []
+        self.tags = (f"t{n}" for n in itertools.count())
+
+    async def start(self, runtime, *, upgraded):
+        self.handles = {it.name: await runtime.deploy(it) for it in (town.ACCOUNT, town.VAULT)}
+
+    async def act(self, runtime):
+        async with trio.open_nursery() as nursery:
+            for place, move in self.requests:
+                for _ in range(self.random.choice([0, 1] if move.tag in self.answers else [1, 2])):
+                    nursery.start_soon(self.request, place, move)
+            for _ in range(2):
+                caller = self.random.choice([self.give_up, self.give_up, self.read, self.pipe])
+                nursery.start_soon(caller, self.random.choice(self.places))
+
+    async def request(self, place, move):
+        await self.pause()
+        send = self.handles[place[0]].send
+        try:
+            committed = await patiently(send, place[1], move, request_id=move.tag)
+            assert committed.events == (move,)
+            answer = committed.version
+        except wow.Rejected as rejection:
+            answer = dict(rejection.details)
+        assert self.answers.setdefault(move.tag, answer) == answer, "a retry got another answer"
+
+    async def give_up(self, place):
+        await self.pause()
+        move, patience = Move(next(self.tags), self.random.randint(1, 5)), self.random.random() / 50
+        send = partial(self.handles[place[0]].send, place[1], move)
+        with suppress(wow.Busy, wow.Withdrawn), trio.CancelScope() as scope:
+            if self.random.random() < 0.3:
+                send = partial(send, within=patience)
+            else:
+                scope.relative_deadline = patience
+            self.answers[move.tag] = (await send()).version
+            return
+        self.never.add(move.tag)
+
+    async def read(self, place):
+        await self.pause()
+        handle, id = self.handles[place[0]], place[1]
+        known = [self.answers.get(move.tag) for at, move in self.requests if at == place]
+        with suppress(wow.NotFound):
+            self.readings.append((place, await handle.read(id)))
+        newest = max((it for it in known if isinstance(it, int)), default=0)
+        assert await handle.version(id) >= newest, "a read missed an answered write"
+
+    async def pipe(self, place):
+        moves = [Move(next(self.tags), 1) for _ in range(3)]
+        async with self.handles[place[0]].open_pipeline(window=2) as pipeline:
+            for move in moves:
+                await pipeline.send(place[1], move, request_id=move.tag)
+        tags = [move.tag for move in await history(self.handles[place[0]], place[1])]
+        versions = [tags.index(move.tag) + 1 for move in moves]
+        assert versions == sorted(versions), "a pipeline lost its order"
+        self.answers.update(zip((move.tag for move in moves), versions, strict=True))
+
+    async def audit(self, books):
+        versions = {move.tag: n for moves in books.values() for n, move in enumerate(moves, 1)}
+        assert not self.never & set(versions), "a cancelled message took effect"
+        for tag, answer in self.answers.items():
+            expected = answer if isinstance(answer, int) else None
+            assert versions.get(tag) == expected, f"{tag} was answered {answer}, and is not so"
+        for place, move in self.requests:
+            if isinstance(answer := self.answers[move.tag], dict):
+                assert answer["balance"] in [0, *balances(books[place])], "a baseless rejection"
+        for place, balance in self.readings:
+            assert balance in balances(books[place]), "a read showed what was never stored"
+
+
+class Transfers(Part):
+    def __init__(self, simulation):
+        super().__init__(simulation)
+        self.transfers = [
+            town.Transfer(f"x{n}", self.random.choice("aab"), self.random.randint(1, 15))
+            for n in range(self.random.choice([1, 2, 3]))
+        ]
+
+    async def start(self, runtime, *, upgraded):
+        programs = self.random.sample([town.TRANSFER, town.ACCOUNT, town.VAULT], 3)
+        handles = {it: await runtime.deploy(it) for it in programs}
+        self.handle, self.accounts = handles[town.TRANSFER], handles[town.ACCOUNT]
+
+    async def act(self, runtime):
+        await patiently(self.accounts.send, "a", Move("funds", 20), request_id="funds")
+        for transfer in self.transfers:
+            await patiently(self.handle.create, transfer.tag, transfer, request_id="begin")
+        await self.pause()
+
+    async def finish(self):
+        for transfer in self.transfers:
+            async for state in self.handle.watch(transfer.tag):
+                if state.stage in ("done", "refused"):
+                    break
+
+    async def audit(self, books):
+        tags = {move.tag for moves in books.values() for move in moves}
+        for transfer in self.transfers:
+            is_done = (await self.handle.read(transfer.tag)).stage == "done"
+            halves = [f"{transfer.tag}/{half}" in tags for half in ("taking", "giving")]
+            assert halves == [is_done, is_done], "money was made or lost"
+
+
+class Jobs(Part):
+    """Timers and every kind of operation, through a defect and its fix, or a rename."""
+
+    def __init__(self, simulation):
+        super().__init__(simulation)
+        self.ids = ["j0", "j1"][: self.random.choice([1, 1, 2])]
+        self.old = self.random.choice([town.JOB, town.JOB, town.DEFECTIVE_JOB])
+        self.new = self.random.choice([town.JOB, town.JOB, town.RENAMED_JOB])
+        self.keys = defaultdict(set)
+        self.mails = Counter()
+        self.revisions = defaultdict(set)
+
+    async def start(self, runtime, *, upgraded):
+        self.program = self.new if upgraded else self.old
+        runner = wow.Runner(self.perform, time_limit=2)
+        operations = dict.fromkeys([town.Quote, town.Charge, town.Mail], runner)
+        self.handle = await runtime.deploy(self.program, operations=operations)
+        self.files = await runtime.deploy(town.TRANSFER)
+
+    async def perform(self, operation, key):
+        self.keys[operation].add(key)
+        if isinstance(operation, town.Quote):
+            await self.pause()
+            return operation
+        is_mail = isinstance(operation, town.Mail)
+        self.mails[operation.id] += is_mail
+        stored = self.simulation.states(self.program)[operation.id].stage
+        self.keys[operation].add(key if stored == ("charged" if is_mail else "closed") else stored)
+        await self.pause()
+        luck = self.random.random()
+        if luck < 0.1:
+            raise ConnectionResetError
+        if luck < 0.15:
+            await trio.sleep_forever()
+        return "mailed" if is_mail else "charged"
+
+    async def act(self, runtime):
+        async with trio.open_nursery() as nursery:
+            for id in self.ids:
+                nursery.start_soon(self.order, id)
+
+    async def order(self, id):
+        seconds = self.random.choice([0.02, 0.5])
+        with suppress(wow.RequestReusedError, wow.Suspended):
+            await patiently(self.handle.create, id, seconds, request_id="open")
+        for request in "first", "second":
+            await self.pause()
+            with suppress(wow.Rejected, wow.Suspended):
+                await patiently(self.handle.send, id, 0.01, request_id=request)
+                self.revisions[id].add(request)
+        await self.pause()
+
+    async def finish(self):
+        for id in await self.handle.suspended():
+            assert self.old is town.DEFECTIVE_JOB
+            assert await self.handle.resume(id) == "resumed"
+        for id in self.ids:
+            async for job in self.handle.watch(id):
+                if job.stage == "filed":
+                    break
+
+    async def audit(self, books):
+        for id in self.ids:
+            job = await self.handle.read(id)
+            mail = "mailed" if "mailed" in job.log else "perhaps mailed"
+            assert job.log == ("closed", "charged", mail, "filed"), f"the job's log is {job.log}"
+            assert job.revision == len(self.revisions[id]), "a revision was lost or repeated"
+            assert (mail == "mailed") <= self.mails[id] <= 1, f"{self.mails[id]} mails went out"
+            assert len(self.keys[town.Charge(id)]) == 1, "a charge came early, or changed its key"
+            assert await self.files.version(id) == 1
+        keys = [key for keys in self.keys.values() for key in keys]
+        assert len(keys) == len(set(keys)) == len(self.keys), "a key was shared, or changed"
+        assert await self.handle.count("stage", equal="filed") == len(self.ids)
+        assert await self.handle.count("stage") == len(self.ids)
+
+
+class Followers(Part):
+    """A saga, a handler of a topic, or a loop that acks, behind whatever moves the accounts."""
+
+    def __init__(self, simulation):
+        super().__init__(simulation)
+        self.kind = self.random.choice(["saga", "topic", "loop"])
+        self.seen = defaultdict(dict)  # by id, then by version in the order first seen
+        self.acked = set()
+
+    async def start(self, runtime, *, upgraded):
+        self.accounts = await runtime.deploy(town.ACCOUNT)
+        await runtime.deploy(town.VAULT)
+        consumers = self.accounts.consumers
+        options = {"start": "beginning", "batch_size": self.random.choice([1, 2, 1000])}
+        options["retry"] = wow.Retry(attempts=math.inf)
+        if self.kind == "saga":
+            await consumers.saga("follower", town.award_points, **options)
+        elif self.kind == "topic":
+            options["retry"] = wow.Retry(attempts=self.random.choice([1, 3]))
+            await consumers.subscribe("follower", self.handle, topic="rich", **options)
+
+    async def handle(self, record):
+        await self.pause()
+        if self.random.random() < 0.15:
+            raise ConnectionResetError
+        self.seen[record.id][record.version] = record.event
+
+    async def act(self, runtime):
+        for tag, cents in ("up", 25), ("down", -10):
+            await patiently(self.accounts.send, "c", Move(tag, cents), request_id=tag)
+        if self.kind == "loop" and not self.acked:
+            await self.take_a_batch()
+
+    async def take_a_batch(self):
+        async with self.accounts.consume("follower", batch_size=3) as batches:
+            with trio.move_on_after(60):
+                batch = await anext(batches)
+                places = {(record.id, record.version) for record in batch}
+                assert not places & self.acked, "an acked record came again"
+                for record in batch:
+                    self.seen[record.id][record.version] = record.event
+                await batch.ack()
+                self.acked |= places
+
+    async def finish(self):
+        consumers = self.accounts.consumers
+        while self.kind == "loop":
+            if not (await consumers.list())[0].lag:
+                return
+            await self.take_a_batch()
+        while True:
+            with suppress(wow.Suspended):
+                return await consumers.wait_for("follower")
+            await consumers.resume("follower")
+
+    async def audit(self, books):
+        accounts = {id: moves for (name, id), moves in books.items() if name == "account" and moves}
+        if self.kind == "saga":
+            awarded = [move.tag for move in books["vault", "points"]]
+            for moves in accounts.values():
+                due = [f"{move.tag}/{n}" for move in moves for n in (1, 2)]
+                assert [tag for tag in awarded if tag in due] == due, "the saga slipped"
+            assert len(awarded) == 2 * sum(map(len, accounts.values()))
+            return
+        expected = {id: list(enumerate(moves, 1)) for id, moves in accounts.items()}
+        if self.kind == "topic":
+            for id, moves in accounts.items():
+                flags = enumerate((balance >= 20 for balance in balances(moves)), 1)
+                expected[id] = [next(run) for _, run in itertools.groupby(flags, lambda it: it[1])]
+        seen = {id: list(records.items()) for id, records in self.seen.items()}
+        assert seen == expected, "a consumer missed a record, or got it out of order"
+
+
+class Caretaker(Part):
+    """Erases an id and uses it again, and sweeps and compacts under everyone's feet."""
+
+    is_erased = False
+
+    async def start(self, runtime, *, upgraded):
+        self.notes = await runtime.deploy(town.NOTE)
+
+    async def act(self, runtime):
+        if not self.is_erased:
+            await self.notes.send("n", Move("old life", 5), request_id="same")
+            await self.notes.erase("n", compact=self.random.random() < 0.3)
+            self.is_erased = True
+        await self.notes.send("n", Move("new life", 7), request_id="same")
+        await self.pause()
+        await self.random.choice([runtime.sweep, runtime.sweep, runtime.compact])()
+
+    async def audit(self, books):
+        assert await history(self.notes, "n") == [Move("new life", 7)], "an old life shows"
+        assert await self.notes.read("n") == 7
+
+
+# In the order in which they finish: consumers can catch up only once the accounts are still.
+PARTS = (Callers, Transfers, Jobs, Caretaker, Followers)
+
+
+async def audit_accounts(simulation, runtime):
+    """Give the moves of each account, once all the ways of reading it have agreed."""
+    books = defaultdict(list)
+    for program in town.ACCOUNT, town.VAULT:
+        for id, stored in simulation.states(program).items():
+            handle = await runtime.deploy(program)
+            moves = books[program.name, id] = await history(handle, id)
+            assert len({move.tag for move in moves}) == len(moves), "a message applied twice"
+            assert min(balances(moves)) >= 0, "two steps overlapped"
+            assert await handle.read(id) == stored == balances(moves)[-1], "a state is not its fold"
+    if totals := [balances(moves)[-1] for (name, _), moves in books.items() if name == "account"]:
+        assert await (await runtime.deploy(town.ACCOUNT)).sum("balance") == sum(totals)
+    return books
+
+
+async def a_day_in_town(simulation):
+    random = simulation.random
+    options = {name: random.choice(values) for name, values in OPTIONS.items()}
+    chosen = random.sample(PARTS, random.choices([1, 2, 3, 5], [55, 35, 7, 3])[0])
+    parts = [part(simulation) for part in PARTS if part in chosen]
+    simulation.note(f"{[type(part).__name__ for part in parts]} with {options}")
+
+    async def act(runtime):
+        for part in parts:
+            await part.start(runtime, upgraded=False)
+        async with trio.open_nursery() as nursery:
+            for part in parts:
+                nursery.start_soon(part.act, runtime)
+
+    async def finish_and_audit(runtime):
+        for part in parts:
+            await part.start(runtime, upgraded=True)
+        for part in parts:
+            await part.finish()
+        books = await audit_accounts(simulation, runtime)
+        for part in parts:
+            await part.audit(books)
+
+    await simulation.run(act, **options)
+    if any(isinstance(part, Jobs) and part.new is town.RENAMED_JOB for part in parts):
+        options["renames"] = {"job": "task"}
+    await simulation.run(finish_and_audit, **options)

@@ -1,0 +1,1 @@
+"""Deterministic crash simulation. Start at `search.py`, which runs a `Simulation` for each seed."""
