@@ -45,6 +45,7 @@ class Contents:
             self.tidy()
         # Nearly always every request is new, and one statement both checks that and commits.
         group = Group(changes, self.progress.position)
+        self.receipts.index.check(group.hashes)
         if group.plain and not self.receipts.index.in_memory(group.hashes):
             try:
                 self._append(group, ask=True)
@@ -83,7 +84,7 @@ class Contents:
                         self.logs.erase(log, change.id)
                     if change.program in change.erases:
                         self.receipts.erase(change.program, change.id)
-                self.receipts.index.spill(group.hashes)
+                self.receipts.index.make_room(group.hashes)
                 self._append(group, ask=False)
         return Commit(conflicts, self.progress.position)
 

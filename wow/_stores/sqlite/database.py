@@ -15,6 +15,7 @@ import msgspec
 
 from wow._errors import CorruptStoreError, OutcomeUnknown, StoreError, WowError
 from wow._stores.protocol import PAGE_BYTES
+from wow._stores.sqlite.schema import DELETION_PERMIT
 
 T = TypeVar("T")
 
@@ -94,6 +95,7 @@ class Database:
             uri, uri=True, isolation_level=None, check_same_thread=False
         )
         self.connection.text_factory = bytes.decode  # so that damaged text has a known error
+        self.connection.create_function(DELETION_PERMIT, 0, int)
         self.execute = self.connection.execute
         self._defined: set[Procedure] = set()
 

@@ -14,7 +14,15 @@ from wow._stores.sqlite.checkpoints import PRAGMAS as CHECKPOINT_PRAGMAS
 from wow._stores.sqlite.database import Database, damaged
 from wow._stores.sqlite.mark import Mark, logger, sync_directory
 from wow._stores.sqlite.progress import Progress
-from wow._stores.sqlite.schema import BACKUP_ID, EVENTS_VIEW, FORMAT, PAGE_SIZE, STORE_ID, TABLES
+from wow._stores.sqlite.schema import (
+    BACKUP_ID,
+    DEFINITIONS,
+    EVENTS_VIEW,
+    FORMAT,
+    PAGE_SIZE,
+    STORE_ID,
+    TABLES,
+)
 
 _PRAGMAS: Final[dict[str, int | str]] = {
     "synchronous": 2,  # FULL
@@ -73,7 +81,15 @@ def open_for_reading(path: Path, resources: ExitStack) -> Database:
     database.set("cell_size_check", 1)
     if kind == STORE_ID:
         mark.check(database)
+    _check_schema(database)
     return database
+
+
+def _check_schema(database: Database) -> None:
+    found = {sql for (sql,) in database.execute("SELECT sql FROM sqlite_master")}
+    for definition in DEFINITIONS:
+        if definition not in found:
+            raise database.damaged(f"its schema lacks `{definition}`")
 
 
 def copy(database: Database, destination: Path) -> None:

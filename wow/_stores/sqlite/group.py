@@ -42,7 +42,7 @@ APPEND: Final = Procedure(
     ON CONFLICT (space, key) DO UPDATE SET checksum = excluded.checksum, value = excluded.value;
     -- Last: SQLite stages an insert in a temporary table if its table was read before.
     DELETE FROM rows WHERE NEW.deletes != '[]' AND rowid IN (
-        SELECT r.rowid FROM json_each(NEW.deletes) AS j CROSS JOIN rows AS r
+        SELECT r.rowid FROM json_each(NEW.deletes) AS j CROSS JOIN rows AS r INDEXED BY rows_by_key
         ON r.space = {_item(0).replace("value", "j.value")}
             AND r.key = {_bytes(1, 2).replace("value", "j.value")}
     );

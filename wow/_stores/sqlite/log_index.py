@@ -1,7 +1,6 @@
 """The positions of each log's records, in chunks keyed by their last position."""
 
 from collections.abc import Iterator, Mapping, Set
-from itertools import pairwise
 from typing import Final, TypeAlias
 
 import msgspec
@@ -12,27 +11,24 @@ _Chunk: TypeAlias = tuple[int, int, list[int], int]  # log, last, positions, che
 
 _CHUNK_POSITIONS: Final = 80  # few enough that a chunk needs no overflow page
 _CHUNK: Final = "'[' || log || ',' || last || ',' || positions || ',' || checksum || ']'"
-# The chunk before the first is read too, and the read runs on into the next log, so that a chunk
-# with a damaged key fails its checksum instead of going unseen.
-_AROUND: Final = f"""
-    SELECT '[' || coalesce(group_concat({_CHUNK}), '') || ']' FROM (
-        SELECT * FROM (
-            SELECT * FROM log_index WHERE (log, last) <= (?1, ?2)
-            ORDER BY log DESC, last DESC LIMIT 1
-        ) UNION ALL SELECT * FROM (
-            SELECT * FROM log_index WHERE (log, last) > (?1, ?2) ORDER BY log, last LIMIT ?3
-        )
-    )
+_TABLE: Final = "log_index INDEXED BY sqlite_autoindex_log_index_1 WHERE log = ?1 AND last > ?2"
+_WITNESS: Final = "log_index INDEXED BY log_witness WHERE log = ?1 AND last > ?2"
+_NEXT: Final = f"""
+    SELECT '[[' || (
+        SELECT coalesce(group_concat({_CHUNK}), '')
+        FROM (SELECT * FROM {_TABLE} ORDER BY last LIMIT ?3)
+    ) || '],' || (
+        SELECT json_group_array(last) FROM (SELECT last FROM {_WITNESS} ORDER BY last LIMIT ?3)
+    ) || ']'
 """
 _INSERT: Final = """
     INSERT INTO log_index SELECT
-        json_extract(value, '$[0]'), json_extract(value, '$[1]'), json_extract(value, '$[2]'),
-        json_extract(value, '$[3]')
+        json_extract(value, '$[0]'), json_extract(value, '$[1]'), json_array_length(value, '$[2]'),
+        json_extract(value, '$[2]'), json_extract(value, '$[3]')
     FROM json_each(?)
 """
-_COUNT: Final = """
-    SELECT coalesce(sum(json_array_length(positions)), 0) FROM log_index WHERE log = ? AND last > ?
-"""
+_COUNT: Final = f"SELECT (SELECT total(size) FROM {_TABLE}), (SELECT total(size) FROM {_WITNESS})"
+_next: Final = msgspec.json.Decoder(tuple[list[_Chunk], list[int]])
 _chunks: Final = msgspec.json.Decoder(list[_Chunk])
 
 
@@ -58,7 +54,10 @@ def look_up(database: Database, log: int, after: int, limit: int) -> list[int]:
 def count(database: Database, log: int, after: int) -> int:
     if (held := next(_read(database, log, after, 1), None)) is None:
         return 0
-    return sum(each > after for each in held) + int(database.value(_COUNT, log, held[-1]))
+    rest, witnessed = database.row(_COUNT, log, held[-1])
+    if rest != witnessed:
+        raise database.damaged(f"the indexes differ on the length of log {log}")
+    return sum(each > after for each in held) + int(rest)
 
 
 def remove(database: Database, log: int, positions: Set[int]) -> list[int]:
@@ -88,12 +87,10 @@ def entries(database: Database) -> Iterator[tuple[int, int]]:
 def _read(database: Database, log: int, after: int, at_once: int) -> Iterator[list[int]]:
     """The positions in each of the log's chunks that end past `after`."""
     while True:
-        chunks = [
-            _check(database, c) for c in database.decoded(_chunks, _AROUND, log, after, at_once)
-        ]
-        ahead = [held for owner, last, held, _ in chunks if owner == log and last > after]
-        if any(earlier[:2] >= later[:2] for earlier, later in pairwise(chunks)):
-            raise database.damaged(f"the index of log {log} is out of order after position {after}")
+        chunks, witnessed = database.decoded(_next, _NEXT, log, after, at_once)
+        ahead = [_check(database, chunk)[2] for chunk in chunks]
+        if [chunk[:2] for chunk in chunks] != [(log, last) for last in witnessed]:
+            raise database.damaged(f"the indexes differ on log {log} after position {after}")
         yield from ahead
         if len(ahead) < at_once:
             return

@@ -23,6 +23,13 @@ _HEADS: Final = """
 """
 _LOAD: Final = "SELECT receipts, receipts_checksum FROM commits WHERE number = ?"
 _LISTED: Final = "SELECT number FROM expiries WHERE number > ?"
+# Each table is the other's witness.
+_NEXT: Final = """
+    SELECT min(number) FROM (
+        SELECT min(number) AS number FROM commits WHERE number > ?1 UNION ALL
+        SELECT min(number) FROM expiries WHERE number > ?1
+    ) WHERE number > ?1
+"""
 _entries: Final = msgspec.msgpack.Decoder(list[Entry])
 _hashes: Final = msgspec.json.Decoder(list[int])
 
@@ -152,8 +159,7 @@ class Receipts:
                     if len(page) >= limit or size_bytes >= PAGE_BYTES:
                         return page, pack((number, key))
             last = None
-            query = "SELECT min(number) FROM commits WHERE number > ?"
-            number = self._database.value(query, number)
+            number = self._database.value(_NEXT, number)
         return page, None
 
     def verify(self) -> None:

@@ -1,6 +1,7 @@
 """The table of rows: values under ordered keys."""
 
 from collections.abc import Sequence
+from itertools import repeat
 from typing import Final
 from zlib import crc32
 
@@ -11,54 +12,39 @@ from wow._stores.sqlite.database import SEPARATOR, Database, joined, to_json
 
 _MAX_KEYS: Final = 4096
 
-# A damaged key in the index that hides a row from a search is next to where that search ends. So
-# the entries on both sides of a key are compared with the rows that they point to.
-_NEIGHBOURS_AGREE: Final = " AND ".join(
-    f"""coalesce((
-        SELECT EXISTS (
-            SELECT 1 FROM rows AS t NOT INDEXED
-            WHERE t.rowid = i.rowid AND t.space = i.space AND t.key = i.key
-        ) FROM rows AS i WHERE (i.space, i.key) {side} ({{space}}, {{key}})
-        ORDER BY i.space {order}, i.key {order} LIMIT 1
-    ), 1)"""
-    for side, order in (("<", "DESC"), (">=", "ASC"))
-)
 _SPACE: Final = "json_extract(j.value, '$[0]')"
 _KEY: Final = "substr(?2, json_extract(j.value, '$[1]'), json_extract(j.value, '$[2]'))"
+# Each value has a dot in front, because `group_concat` puts no separator after empty ones.
+_VALUES: Final = joined("'.' || coalesce(r.value, '')")
 _GET: Final = f"""
     SELECT json_group_array(CASE
         WHEN r.rowid IS NOT NULL THEN coalesce(r.checksum + 0, -1)
-        WHEN NOT ({_NEIGHBOURS_AGREE.format(space=_SPACE, key=_KEY)}) THEN -1
-    END), {joined("'.' || coalesce(r.value, '')")}
-    FROM json_each(?1) AS j LEFT JOIN rows AS r ON r.space = {_SPACE} AND r.key = {_KEY}
+        ELSE (SELECT -1 FROM rows INDEXED BY row_witness WHERE space = {_SPACE} AND key = {_KEY})
+    END), {_VALUES}
+    FROM json_each(?1) AS j LEFT JOIN rows AS r INDEXED BY rows_by_key
+    ON r.space = {_SPACE} AND r.key = {_KEY}
 """
+_RANGE: Final = "WHERE space = ?1 AND key >= ?2 AND key < ?3 ORDER BY key {order} LIMIT ?4"
+# The keys come from one index and the values through the other, and the checksums tie them.
 _SCAN: Final = f"""
-    SELECT keys, bodies, {_NEIGHBOURS_AGREE.format(space="?1", key="?2")}
-        AND {_NEIGHBOURS_AGREE.format(space="?1", key="?3")}
-        AND {_NEIGHBOURS_AGREE.format(space="?1", key="least")}
-        AND {_NEIGHBOURS_AGREE.format(space="?1", key="CAST(greatest || x'00' AS BLOB)")}
-    FROM (
-        SELECT json_group_array(json_array(hex(key), checksum + 0)) AS keys,
-            {joined("'.' || coalesce(value, '')")} AS bodies,
-            min(key) AS least, max(key) AS greatest
-        FROM (
-            SELECT key, checksum, value FROM rows WHERE space = ?1 AND key >= ?2 AND key < ?3
-            ORDER BY key {{order}} LIMIT ?4
-        )
-    )
+    SELECT (
+        SELECT group_concat('.' || hex(key), '')
+        FROM (SELECT key FROM rows INDEXED BY row_witness {_RANGE})
+    ), count(*), coalesce(sum(checksum), 0), {_VALUES}
+    FROM (SELECT checksum, value FROM rows INDEXED BY rows_by_key {_RANGE}) AS r
 """
 _SCANS: Final = {False: _SCAN.format(order="ASC"), True: _SCAN.format(order="DESC")}
 _SPACES: Final = """
     WITH RECURSIVE spaces (name) AS (
-        SELECT min(space) FROM rows UNION ALL
-        SELECT (SELECT min(space) FROM rows WHERE space > name) FROM spaces WHERE name IS NOT NULL
+        SELECT min(space) FROM rows INDEXED BY {index} UNION
+        SELECT (SELECT min(space) FROM rows INDEXED BY {index} WHERE space > name)
+        FROM spaces WHERE name IS NOT NULL
     )
     SELECT json_group_array(name) FROM spaces WHERE name IS NOT NULL
 """
 _PAST_EVERY_KEY: Final = b"\xff" * (MAX_KEY_BYTES + 1)
 
 _checksums: Final = msgspec.json.Decoder(list[int | None])
-_keys: Final = msgspec.json.Decoder(list[tuple[str, int]])
 _names: Final = msgspec.json.Decoder(list[str])
 
 
@@ -77,11 +63,12 @@ def get(database: Database, keys: Sequence[RowKey]) -> list[bytes | None]:
     read = database.row if len(keys) == 1 else database.bounded_row
     if len(keys) > _MAX_KEYS or (row := read(_GET, to_json(places), blob)) is None:
         return get(database, keys[: len(keys) // 2]) + get(database, keys[len(keys) // 2 :])
+    checksums, values = _checksums.decode(row[0]), _values(row[1])
+    if not len(keys) == len(checksums) == len(values):
+        raise database.damaged(f"a row near {keys[0][1]!r} in space {keys[0][0]!r} is malformed")
     return [
         None if stored is None else _check(database, space, key, value, stored)
-        for (space, key), stored, value in zip(
-            keys, _checksums.decode(row[0]), _values(row[1]), strict=False
-        )
+        for (space, key), stored, value in zip(keys, checksums, values, strict=True)
     ]
 
 
@@ -92,20 +79,21 @@ def scan(
     read = database.row if limit <= 1 else database.bounded_row
     if (row := read(_SCANS[reverse], space, start, stop, limit)) is None:
         return scan(database, space, start, stop, limit // 2, reverse)
-    page = []
-    for (digits, stored), value in zip(_keys.decode(row[0]), _values(row[1]), strict=False):
-        key = bytes.fromhex(digits)
-        page.append((key, _check(database, space, key, value, stored)))
-    keys = [key for key, _ in page]
-    if not row[2] or keys != sorted(set(keys), reverse=reverse):
+    digits, count, total, blob = row
+    keys = list(map(bytes.fromhex, (digits or "").split(".")[1:]))
+    values = _values(blob) if count else []
+    # `row_checksum` of each row, with no loop in Python.
+    seeds = map(crc32, keys, map(crc32, repeat(space.encode()), map(len, keys)))
+    if len(keys) != len(values) or total != sum(map(crc32, values, seeds)):
+        get(database, [(space, key) for key in keys])  # which names the row, if one is to blame
         raise database.damaged(f"the index of the rows in space {space!r} does not match them")
-    return page
+    return list(zip(keys, values, strict=True))
 
 
 def spaces(database: Database) -> list[str]:
-    names = database.decoded(_names, _SPACES)
-    for name in names:
-        scan(database, name, b"", None, 1, reverse=False)  # a checksum vouches for the name
+    names = database.decoded(_names, _SPACES.format(index="rows_by_key"))
+    if names != database.decoded(_names, _SPACES.format(index="row_witness")):
+        raise database.damaged("the indexes of the rows differ in their spaces")
     return names
 
 
@@ -120,7 +108,6 @@ def verify(database: Database) -> None:
 
 
 def _values(blob: bytes) -> list[bytes]:
-    # Each value has a dot in front, because `group_concat` puts no separator after empty ones.
     return blob[1:].split(SEPARATOR + b".")
 
 

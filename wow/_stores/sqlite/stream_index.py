@@ -19,22 +19,18 @@ _CHUNK: Final = """
     || checksum || ']'
 """
 _KEY: Final = "(json_extract(value, '$[0]'), json_extract(value, '$[1]'))"
-# For each range: its chunks, and those on both sides of the stream's end. A damaged key that hides
-# a chunk from a search is next to where that search ends, so it is read, and fails its checksum.
+_TABLE: Final = "stream_index AS s INDEXED BY sqlite_autoindex_stream_index_1"
+_WITNESS: Final = "stream_index AS s INDEXED BY stream_witness"
+_LAST: Final = f"WHERE (log, s.id) = {_KEY} ORDER BY first DESC LIMIT 1"
+# For each range: its chunks, the stream's last chunk, and where the witness says that one begins.
 _LOOK_UP: Final = f"""
     SELECT '[' || group_concat('[[' || coalesce((
-        SELECT group_concat({_CHUNK}) FROM stream_index AS s
+        SELECT group_concat({_CHUNK}) FROM {_TABLE}
         WHERE (log, s.id) = {_KEY}
             AND first > json_extract(value, '$[2]') + 1 - {_CHUNK_POSITIONS}
             AND first <= json_extract(value, '$[2]') + json_extract(value, '$[3]')
-    ), '') || '],' || coalesce((
-        SELECT {_CHUNK} FROM stream_index AS s WHERE (log, s.id) <= {_KEY}
-        ORDER BY log DESC, s.id DESC, first DESC LIMIT 1
-    ), 'null') || ',' || coalesce((
-        SELECT {_CHUNK} FROM stream_index AS s
-        WHERE (log, s.id) >= (json_extract(value, '$[0]'), json_extract(value, '$[1]') || char(1))
-        ORDER BY log, s.id, first LIMIT 1
-    ), 'null') || ']') || ']'
+    ), '') || '],' || coalesce((SELECT {_CHUNK} FROM {_TABLE} {_LAST}), 'null')
+    || ',' || coalesce((SELECT first FROM {_WITNESS} {_LAST}), 0) || ']') || ']'
     FROM json_each(?)
 """
 _INSERT: Final = """
@@ -43,17 +39,16 @@ _INSERT: Final = """
         json_extract(value, '$[3]'), json_extract(value, '$[4]')
     FROM json_each(?)
 """
-_NEXT_IDS: Final = f"""
+_NEXT_IDS: Final = """
     WITH RECURSIVE ids (name) AS (
         SELECT ?2 UNION ALL
-        SELECT (SELECT min(id) FROM stream_index WHERE log = ?1 AND id >= name || char(1))
+        SELECT (SELECT min(id) FROM {source} WHERE log = ?1 AND id >= name || char(1))
         FROM ids WHERE name IS NOT NULL LIMIT ?3 + 1
     )
-    SELECT '[' || coalesce(group_concat((
-        SELECT {_CHUNK} FROM stream_index AS s WHERE log = ?1 AND id = name LIMIT 1
-    )), '') || ']' FROM ids WHERE name > ?2
+    SELECT json_group_array(name) FROM ids WHERE name > ?2
 """
-_found: Final = msgspec.json.Decoder(list[tuple[list[_Chunk], _Chunk | None, _Chunk | None]])
+_found: Final = msgspec.json.Decoder(list[tuple[list[_Chunk], _Chunk | None, int]])
+_ids: Final = msgspec.json.Decoder(list[str])
 _chunks: Final = msgspec.json.Decoder(list[_Chunk])
 
 
@@ -71,15 +66,19 @@ def look_up(database: Database, ranges: Sequence[StreamRange]) -> list[tuple[lis
     """For each range, the positions that are indexed, and the indexed length of the stream."""
     results = []
     found = database.decoded(_found, _LOOK_UP, to_json(ranges)) if ranges else []
-    for (log, id, after, limit), (chunks, last, following) in zip(ranges, found, strict=True):
-        for chunk in *chunks, last, following:
-            if chunk and (chunk is not last or chunk not in chunks[-1:]):
-                _check(database, chunk)
-        length = last[2] + len(last[3]) - 1 if last and last[:2] == (log, id) else 0
+    for (log, id, after, limit), (chunks, last, witnessed) in zip(ranges, found, strict=True):
+        length = 0
+        if last is not None or witnessed:
+            if last is None or last[:3] != (log, id, witnessed):
+                raise database.damaged(f"the indexes differ on the end of {id!r} in log {log}")
+            if last not in chunks[-1:]:
+                _check(database, last)
+            length = witnessed + len(last[3]) - 1
         positions: list[int] = []
-        for _, _, first, held, _ in chunks:
-            if (skip := after + len(positions) + 1 - first) >= 0:
-                positions += held[skip:]
+        for chunk in chunks:
+            _check(database, chunk)
+            if chunk[:2] == (log, id) and (skip := after + len(positions) + 1 - chunk[2]) >= 0:
+                positions += chunk[3][skip:]
         if len(positions) < min(limit, length - after):
             version = after + len(positions) + 1
             raise database.damaged(f"the index lacks version {version} of {id!r} in log {log}")
@@ -88,8 +87,13 @@ def look_up(database: Database, ranges: Sequence[StreamRange]) -> list[tuple[lis
 
 
 def next_ids(database: Database, log: int, after: str, limit: int) -> list[str]:
-    chunks = database.decoded(_chunks, _NEXT_IDS, log, after, limit)
-    return [_check(database, chunk)[1] for chunk in chunks]
+    ids, witnessed = (
+        database.decoded(_ids, _NEXT_IDS.format(source=source), log, after, limit)
+        for source in (_TABLE, _WITNESS)
+    )
+    if ids != witnessed:
+        raise database.damaged(f"the indexes differ on the ids after {after!r} in log {log}")
+    return ids
 
 
 def remove(database: Database, log: int, id: str) -> None:
