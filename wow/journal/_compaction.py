@@ -1,13 +1,13 @@
 """Getting space back: dropping dead segments, and copying what is live out of sparse ones."""
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from contextlib import ExitStack
 from typing import Final
 
 from ._appender import Appender
 from ._directory import SLICE_BYTES, Directory
 from ._format import RECORD_HEADER_BYTES, SEGMENT_HEADER_BYTES, Entry, Segment
-from ._index import Index
+from ._index import Index, with_transactions
 
 _REPLACED_PER_ADD: Final = 10
 _RECORDS_IN_A_SLICE: Final = 256
@@ -38,7 +38,11 @@ def is_worth_compacting(directory: Directory, index: Index) -> bool:
 
 
 def compact(
-    directory: Directory, index: Index, sources: list[Segment], needed: list[tuple[Entry, int]]
+    directory: Directory,
+    index: Index,
+    sources: list[Segment],
+    needed: tuple[list[Entry], list[int]],
+    commit: Callable[[list[Segment]], None],
 ) -> Generator[None]:
     """Replace the first segments by copies of the records that were needed when they were sealed.
 
@@ -49,7 +53,7 @@ def compact(
     copies: list[Entry] = []
     appender: Appender | None = None
     with ExitStack() as output:
-        for count, (entry, transaction) in enumerate(needed, 1):
+        for count, (entry, transaction) in enumerate(with_transactions(*needed), 1):
             body = directory.read_body(entry)
             if appender is None or not appender.fits(body):
                 if appender is not None:
@@ -67,22 +71,24 @@ def compact(
                 yield
         if appender is not None:
             appender.flush()
-    later = directory.segments[len(sources) :]
-    directory.commit(outputs + later)
+    yield
 
+    # The copies are synced, so reading may move to them even if the commit then fails.
+    entries, transactions = needed
     undecided = {entry for it in index.transactions.values() for entry in it.entries}
-    for (entry, _), copy in zip(needed, copies, strict=True):
+    for entry, copy in zip(entries, copies, strict=True):
         entry.segment, entry.offset = copy.segment, copy.offset
         if entry in index.live or entry in undecided:
-            copy.segment.live_bytes += entry.size
+            copy.segment.live_bytes += RECORD_HEADER_BYTES + entry.length
+    later = directory.segments[len(sources) :]
     source_ids = {segment.id for segment in sources}
     for segment in later:
         if not source_ids.isdisjoint(segment.outlives):
             segment.outlives.update(it.id for it in outputs)
     # A delete that was copied as part of a transaction must outlive the copy of what it deletes.
-    for entry, transaction in needed:
-        if transaction:
-            entry.segment.outlives.update(it.id for it in outputs)
+    for segment in {entry.segment for entry in entries[len(entries) - len(transactions) :]}:
+        segment.outlives.update(it.id for it in outputs)
+    commit(outputs + later)
     for segment in sources:
-        directory.retire(segment)
         yield
+        directory.retire(segment)

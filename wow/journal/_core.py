@@ -10,12 +10,13 @@ import msgspec
 
 from .._errors import ClosedError, StoreError, StoreLockedError
 from ._directory import Directory, explaining
-from ._disk import Disk, RealDisk
+from ._disk import Disk, RealDisk, await_writes
 from ._format import ADD, COMMIT, DELETE, PREPARE, RECORD_HEADER_BYTES, ROLLBACK, UPDATE, Entry
 from ._index import Index, Undecided
 from ._options import Options, check_range
 from ._recovery import recover
 from ._snapshot import Snapshot
+from ._summary import summarize
 from ._writer import Writer
 
 T = TypeVar("T")
@@ -81,6 +82,8 @@ class BlockingJournal:
         with explaining(self.path), ExitStack() as resources:
             resources.callback(self._directory.close)
             self._open(read_only, resources)
+            if read_only and disk is None:  # a write can be read while its sync is under way
+                await_writes(self._directory.segments[-1].path)
             self._resources = resources.pop_all()
 
     def _open(self, read_only: bool, resources: ExitStack) -> None:
@@ -90,17 +93,18 @@ class BlockingJournal:
         names = directory.check_names() if disk.exists(self.path) else []
         # The mark is read first, so that beside a running writer it is never ahead of the rest.
         mark = directory.read_file("mark") if "mark" in names else b""
+        summary = b""
         if "control" in names:
-            self._control = directory.load_control()
+            summary = directory.load_control()
         elif not read_only:
             disk.sync_directory(self.path.parent)
             directory.control.identity = disk.random_bytes(16)
-            directory.commit([])
+            directory.commit([], summary)
         if read_only and not directory.segments:
             raise StoreError(f"{self.path}: there is no journal here.")
         tail = None
         if directory.segments:
-            tail = recover(directory, self._index, directory.parse_mark(mark))
+            tail = recover(directory, self._index, summary, directory.parse_mark(mark))
         found = [self._describe(*item) for item in self._index.transactions.items()]
         self.prepared = [it for it in found if it.extra is not None]
         self.incomplete = [it for it in found if it.extra is None]
@@ -244,14 +248,15 @@ class BlockingJournal:
 
     def pause(self) -> Snapshot:
         """Flush, and keep every file as it is, but for appends, until `resume`."""
+        if self.failure is not None:  # the index may hold what was never written
+            return Snapshot(self._directory, b"")
         if self._writer is not None:
-            if self.failure is None:
-                self.flush()
+            self.flush()
             self._writer.pauses += 1
-        return Snapshot(self._directory)
+        return Snapshot(self._directory, summarize(self._index, self._directory.segments))
 
     def resume(self) -> None:
-        if self._writer is not None:
+        if self._writer is not None and self.failure is None:
             self._writer.pauses -= 1
 
     def _record(self, entry: Entry, with_body: bool) -> Record:
@@ -267,6 +272,10 @@ class BlockingJournal:
     def ids(self) -> list[int]:
         return list(self._index.records)
 
+    def type_of(self, id: int) -> int | None:
+        """The type with which a record was added, or None."""
+        return history[0].type if (history := self._index.records.get(id)) else None
+
     def read(self, id: int) -> list[Record]:
         """The record's add and then its updates, or nothing."""
         return [self._record(entry, True) for entry in self._index.records.get(id, ())]
@@ -280,7 +289,7 @@ class BlockingJournal:
         """Whether a writer has changed the journal since it was opened read-only."""
         last = self._directory.segments[-1]
         with explaining(self.path):
-            if self._directory.read_file("control") != self._control:
+            if self._directory.has_new_control():
                 return True
             header = self._directory.reader(last).read(last.end, RECORD_HEADER_BYTES)
         return last.decode(header, last.end) is not None

@@ -11,6 +11,7 @@ from typing import Final
 from .._errors import CorruptStoreError, StoreError
 from ._disk import Disk, File
 from ._format import (
+    CONTROL_HEAD_BYTES,
     RECORD_HEADER_BYTES,
     Control,
     Entry,
@@ -52,6 +53,7 @@ class Directory:
         self.control = Control(options.user_version, b"")
         self.segments: list[Segment] = []  # in the order of replay; the last takes the appends
         self.spares: dict[Path, int] = {}  # how much of each is known to hold zeros
+        self._loaded_head = b""
         self._readers: OrderedDict[Segment, File] = OrderedDict()
 
     def check_names(self) -> list[str]:
@@ -71,24 +73,29 @@ class Directory:
             )
         return names
 
-    def read_file(self, name: str) -> bytes:
+    def read_file(self, name: str, size: int | None = None) -> bytes:
         with closing(self.disk.open(self.path / name, "read")) as file:
-            return file.read(0, file.size())
+            return file.read(0, size or file.size())
 
     def load_control(self) -> bytes:
+        """Give its summary of the index, which may be empty."""
         data = self.read_file("control")
-        self.control, self.segments = decode_control(self.path / "control", data)
+        self._loaded_head = data[:CONTROL_HEAD_BYTES]
+        self.control, self.segments, summary = decode_control(self.path / "control", data)
         if self.control.user_version != self.options.user_version:
             raise StoreError(
                 f"{self.path} has user version {self.control.user_version}, and not "
                 f"{self.options.user_version}. It was left untouched. Open it with the program, "
                 "and the version, that wrote it."
             )
-        return data
+        return summary
 
-    def commit(self, segments: list[Segment]) -> None:
+    def has_new_control(self) -> bool:
+        return self.read_file("control", CONTROL_HEAD_BYTES) != self._loaded_head
+
+    def commit(self, segments: list[Segment], summary: bytes) -> None:
         """Make these the journal's segments. Their files must be synced, names and all."""
-        write_file(self.disk, self.path / "control.new", self.control.encode(segments))
+        write_file(self.disk, self.path / "control.new", self.control.encode(segments, summary))
         self.disk.rename(self.path / "control.new", self.path / "control")
         self.disk.sync_directory(self.path)
         self.segments = segments

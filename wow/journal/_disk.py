@@ -1,5 +1,6 @@
 """All that the journal asks of the outside world, and the operating system's answer to it."""
 
+import errno
 import os
 import sys
 import time
@@ -62,6 +63,24 @@ def _drain_drive_cache(descriptor: int) -> None:
         fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
 
 
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+        _drain_drive_cache(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def await_writes(path: Path) -> None:
+    """Return once all that can be read from a real file is synced, whoever wrote it."""
+    try:
+        _sync(path)
+    except OSError as error:
+        if error.errno not in (errno.EROFS, errno.EINVAL):  # a medium that takes no writes
+            raise
+
+
 class RealFile:
     def __init__(self, path: Path, mode: Mode) -> None:
         # With O_DSYNC a write and its sync are one call, and so let go of the GIL only once.
@@ -111,12 +130,7 @@ class RealDisk:
         (os.rmdir if path.is_dir() else os.unlink)(path)
 
     def sync_directory(self, path: Path) -> None:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-            _drain_drive_cache(descriptor)
-        finally:
-            os.close(descriptor)
+        _sync(path)
 
     def lock(self, path: Path) -> Callable[[], None]:
         import filelock  # it imports asyncio, which is slow

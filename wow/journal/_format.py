@@ -17,28 +17,29 @@ _CHECKSUM_BYTES: Final = 4
 _SEGMENT: Final = struct.Struct(">8sII16sQI")
 # tag, start of the write, body's length, body's checksum, kind, type, id, transaction
 _RECORD: Final = struct.Struct(">4sIIIBBQQ")
-# magic, format, user version, identity, next file id
-_CONTROL: Final = struct.Struct(">8sII16sQ")
+# magic, format, user version, identity, next file id, count of segments
+_CONTROL: Final = struct.Struct(">8sII16sQI")
 _LISTED: Final = struct.Struct(">QII")  # file id, size, end
 _MARK: Final = struct.Struct(">8s16sQI")  # magic, identity, file id, end
 
 SEGMENT_HEADER_BYTES: Final = _SEGMENT.size + _CHECKSUM_BYTES
 RECORD_HEADER_BYTES: Final = _RECORD.size + _CHECKSUM_BYTES
+CONTROL_HEAD_BYTES: Final = _CONTROL.size  # each new control file differs in these
 # zlib lets go of the GIL for more than this, and a busy event loop is slow to give it back.
 _CHECKSUM_STRIDE: Final = 5120
 
 
-def checksum(data: bytes) -> int:
+def checksum(data: bytes, value: int = 0) -> int:
     if len(data) <= _CHECKSUM_STRIDE:
-        return crc32(data)
-    value, view = 0, memoryview(data)
+        return crc32(data, value)
+    view = memoryview(data)
     for start in range(0, len(data), _CHECKSUM_STRIDE):
         value = crc32(view[start : start + _CHECKSUM_STRIDE], value)
     return value
 
 
 def _seal(data: bytes, seed: int = 0) -> bytes:
-    return data + crc32(data, seed).to_bytes(_CHECKSUM_BYTES)
+    return data + checksum(data, seed).to_bytes(_CHECKSUM_BYTES)
 
 
 def _is_sealed(data: bytes, seed: int = 0) -> bool:
@@ -113,25 +114,26 @@ class Control(msgspec.Struct):
     identity: bytes
     next_file_id: int = 1
 
-    def encode(self, segments: list[Segment]) -> bytes:
-        head = _CONTROL.pack(
-            b"wowjctl\n", FORMAT, self.user_version, self.identity, self.next_file_id
-        )
-        return _seal(head + b"".join(_LISTED.pack(it.id, it.size, it.end) for it in segments))
+    def encode(self, segments: list[Segment], summary: bytes) -> bytes:
+        fields = self.user_version, self.identity, self.next_file_id, len(segments)
+        listed = b"".join(_LISTED.pack(it.id, it.size, it.end) for it in segments)
+        return _seal(_CONTROL.pack(b"wowjctl\n", FORMAT, *fields) + listed + summary)
 
 
-def decode_control(path: Path, data: bytes) -> tuple[Control, list[Segment]]:
+def decode_control(path: Path, data: bytes) -> tuple[Control, list[Segment], bytes]:
     if len(data) < _CONTROL.size or not data.startswith(b"wowjctl\n") or not _is_sealed(data):
         raise damaged(path, 0, "its checksum is wrong")
-    _, format, *fields = _CONTROL.unpack_from(data)
+    _, format, *fields, count = _CONTROL.unpack_from(data)
     if format != FORMAT:
         raise StoreError(
             f"{path.parent} has the newer format {format}, and this version of wow reads format "
             f"{FORMAT}. It was left untouched. Upgrade wow."
         )
     control = Control(*fields)
-    listed = _LISTED.iter_unpack(data[_CONTROL.size : -_CHECKSUM_BYTES])
-    return control, [Segment(path.parent, control, *fields) for fields in listed]
+    stop = _CONTROL.size + count * _LISTED.size
+    listed = _LISTED.iter_unpack(data[_CONTROL.size : stop])
+    segments = [Segment(path.parent, control, *fields) for fields in listed]
+    return control, segments, data[stop:-_CHECKSUM_BYTES]
 
 
 def encode_mark(control: Control, segment: Segment) -> bytes:

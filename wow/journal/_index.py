@@ -1,5 +1,8 @@
 """Which records are live. Appending and recovery both go through `Index.apply`; it does no I/O."""
 
+from collections.abc import Iterator
+from itertools import chain, repeat
+
 import msgspec
 
 from ._format import ADD, COMMIT, DELETE, PREPARE, ROLLBACK, UPDATE, Entry
@@ -79,8 +82,16 @@ class Index:
         del self.live[entry]
         entry.segment.live_bytes -= entry.size
 
-    def needed(self) -> list[tuple[Entry, int]]:
-        """The records, each with its transaction, whose replay would give this index."""
-        return [(entry, 0) for entry in self.live] + [
-            (entry, number) for number, it in self.transactions.items() for entry in it.entries
-        ]
+    def needed(self) -> tuple[list[Entry], list[int]]:
+        """The records whose replay would give this index, and the transactions of the last ones."""
+        entries, transactions = list(self.live), []
+        for number, undecided in self.transactions.items():
+            entries += undecided.entries
+            transactions += [number] * len(undecided.entries)
+        return entries, transactions
+
+
+def with_transactions(entries: list[Entry], transactions: list[int]) -> Iterator[tuple[Entry, int]]:
+    """Pair up what `Index.needed` gave."""
+    committed = repeat(0, len(entries) - len(transactions))
+    return zip(entries, chain(committed, transactions), strict=True)

@@ -25,6 +25,7 @@ from ._format import (
     damaged,
 )
 from ._index import Index
+from ._summary import restore
 
 
 class Tail(msgspec.Struct, frozen=True):
@@ -32,13 +33,17 @@ class Tail(msgspec.Struct, frozen=True):
     torn: bytes
 
 
-def _walk(segment: Segment, file: File, end: int, bodies: bool) -> Iterator[tuple[Entry, Header]]:
-    """The records up to `end`, or up to the first that does not read."""
+def _check_file(segment: Segment, file: File) -> None:
     if (size := file.size()) != segment.size:
         finding = f"it has {size:,} bytes and not {segment.size:,}"
         raise damaged(segment.path, min(size, segment.size), finding)
     if file.read(0, SEGMENT_HEADER_BYTES) != segment.header:
         raise damaged(segment.path, 0, "its header is wrong, or is another file's")
+
+
+def _walk(segment: Segment, file: File, end: int, bodies: bool) -> Iterator[tuple[Entry, Header]]:
+    """The records up to `end`, or up to the first that does not read."""
+    _check_file(segment, file)
     offset = SEGMENT_HEADER_BYTES
     while offset < end:
         header = segment.decode(file.read(offset, RECORD_HEADER_BYTES), offset)
@@ -62,21 +67,27 @@ def read_synced(
         raise damaged(segment.path, reached, "a synced record's checksum is wrong")
 
 
-def recover(directory: Directory, index: Index, mark: tuple[int, int]) -> Tail:
+def recover(directory: Directory, index: Index, summary: bytes, mark: tuple[int, int]) -> Tail:
     """Fill the index and find the end of the last segment. This changes no file."""
     *sealed, last = directory.segments
+    if summary:
+        restore(index, directory.segments, summary)
     for segment in sealed:
         file = directory.reader(segment)
+        if summary:
+            _check_file(segment, file)
+            continue
         for entry, header in read_synced(segment, file, segment.end, bodies=False):
             index.apply(entry, header.transaction)
     file = directory.reader(last)
     synced, last.end = last.end, SEGMENT_HEADER_BYTES
     write_start = last.end
     for entry, header in _walk(last, file, last.size, bodies=True):
-        index.apply(entry, header.transaction)
+        if not summary or entry.offset >= synced:
+            index.apply(entry, header.transaction)
         last.end, write_start = entry.offset + entry.size, header.write_start
     torn = _without_trailing_zeros(file, last.end, last.size)
-    if last.end < synced or _holds_a_later_write(last, torn):
+    if last.end < synced or (_holds_a_later_write(last, torn) and not _has_grown(last, file)):
         raise damaged(last.path, last.end, "a synced record's checksum is wrong")
     if (last.id, last.end) < mark:
         raise CorruptStoreError(
@@ -85,6 +96,15 @@ def recover(directory: Directory, index: Index, mark: tuple[int, int]) -> Tail:
             f"{directory.path / 'mark'} to accept the journal as it is."
         )
     return Tail(write_start, torn)
+
+
+def _has_grown(segment: Segment, file: File) -> bool:
+    """Whether a running writer has put a whole record where there was none a moment ago."""
+    header = segment.decode(file.read(segment.end, RECORD_HEADER_BYTES), segment.end)
+    if header is None:
+        return False
+    body = file.read(segment.end + RECORD_HEADER_BYTES, header.length)
+    return checksum(body) == header.body_checksum
 
 
 def _without_trailing_zeros(file: File, start: int, stop: int) -> bytes:

@@ -16,12 +16,12 @@ class Snapshot:
         control: The content of the control file that goes with them.
     """
 
-    def __init__(self, directory: Directory) -> None:
+    def __init__(self, directory: Directory, summary: bytes) -> None:
         self._disk = directory.disk
         self._path = directory.path
         self._ends = {segment: segment.end for segment in directory.segments}
         self.files = [(segment.path, end) for segment, end in self._ends.items()]
-        self.control = directory.control.encode(directory.segments)
+        self.control = directory.control.encode(directory.segments, summary)
 
     def verify(self) -> None:
         """Check every record, live or not, and raise `CorruptStoreError` at the first damage."""

@@ -7,8 +7,10 @@ from typing import Final
 from ._appender import Appender
 from ._compaction import compact, is_worth_compacting, reclaimable
 from ._directory import Directory
+from ._format import Segment
 from ._index import Index
 from ._recovery import Tail, repair
+from ._summary import summarize
 
 _MARK_INTERVAL_SECONDS: Final = 1.0
 _MAX_UNSYNCED_BYTES: Final = 4 * 1024 * 1024
@@ -73,11 +75,16 @@ class Writer:
         directory = self._directory
         appender = Appender(*directory.new_segment(directory.options.segment_bytes, reuse=True))
         try:
-            directory.commit([*directory.segments, appender.segment])
+            segments = [*directory.segments, appender.segment]
+            directory.commit(segments, summarize(self._index, segments))
         except BaseException:
             appender.file.close()
             raise
         return appender
+
+    def _commit(self, segments: list[Segment]) -> None:
+        self.flush()  # what made the other segments needless, and all that the summary describes
+        self._directory.commit(segments, summarize(self._index, segments))
 
     def roll(self) -> None:
         self.flush()
@@ -95,7 +102,8 @@ class Writer:
         self.roll()
         self._index.replaced = 0
         sources = self._directory.segments[:-1]
-        self._compaction = compact(self._directory, self._index, sources, self._index.needed())
+        needed = self._index.needed()
+        self._compaction = compact(self._directory, self._index, sources, needed, self._commit)
 
     def maintain(self) -> bool:
         if self._directory.disk.seconds() >= self._mark_due:
@@ -118,8 +126,7 @@ class Writer:
         if situation == self._surveyed:
             return False
         if dead := reclaimable(self._directory.segments)[:1]:
-            self.flush()  # the records that made it dead
-            self._directory.commit([it for it in self._directory.segments if it is not dead[0]])
+            self._commit([it for it in self._directory.segments if it is not dead[0]])
             self._directory.retire(dead[0])
             self.reclaimed += 1
             return True
