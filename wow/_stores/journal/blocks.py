@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Iterator
-from typing import Any, Final
+from typing import Any, Final, TypeAlias
 
 import msgspec
 
@@ -12,6 +12,9 @@ from wow.journal._core import BlockingJournal
 BLOCK, MANIFEST, PART, GROUP = range(4)  # types of record
 BLOCK_BYTES: Final = 16 * 1024
 _CACHE_BYTES: Final = 8 * 1024 * 1024
+
+# Upkeep that goes a step at a time. Each step gives its effort, in units of about a microsecond.
+Job: TypeAlias = Iterator[int]
 
 encode: Final = msgspec.msgpack.Encoder().encode
 
@@ -26,7 +29,7 @@ class Blocks:
     def __init__(self, journal: BlockingJournal) -> None:
         self.journal = journal
         self.last_id = max(journal.ids(), default=0)
-        self.garbage: list[int] = []  # to delete with the next manifest
+        self.garbage: list[int] = []  # to delete once the next manifest is stored
         self._cache: OrderedDict[int, tuple[Any, int]] = OrderedDict()
         self._cached_bytes = 0
 
@@ -42,15 +45,17 @@ class Blocks:
             self.journal.update(self.last_id, BLOCK, part)
         return self.last_id
 
-    def read(self, id: int, decoder: msgspec.msgpack.Decoder[Any]) -> Any:
+    def read(self, id: int, decoder: msgspec.msgpack.Decoder[Any], *, keep: bool = False) -> Any:
+        """With `keep`, the value is likely to be wanted again, and so is cached."""
         if id in self._cache:
             self._cache.move_to_end(id)
             return self._cache[id][0]
         if not (data := b"".join([record.body or b"" for record in self.journal.read(id)])):
             raise CorruptStoreError(f"{self.journal.path} lacks record {id}. Restore a backup.")
         value = decoder.decode(data)
-        self._cache[id] = value, len(data)
-        self._cached_bytes += len(data)
-        while self._cached_bytes > _CACHE_BYTES:
-            self._cached_bytes -= self._cache.popitem(last=False)[1][1]
+        if keep:
+            self._cache[id] = value, len(data)
+            self._cached_bytes += len(data)
+            while self._cached_bytes > _CACHE_BYTES:
+                self._cached_bytes -= self._cache.popitem(last=False)[1][1]
         return value

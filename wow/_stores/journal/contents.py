@@ -9,14 +9,26 @@ from wow._errors import CorruptStoreError
 from wow._stores.protocol import PAGE_BYTES, Change, Stream
 from wow.journal._core import BlockingJournal
 
-from .blocks import GROUP, MANIFEST, PART, Blocks, encode
-from .log import Log
+from .blocks import GROUP, MANIFEST, PART, Blocks, Job, encode
+from .log import Extent, Log
 from .receipts import Receipts
-from .table import Run, Table
+from .runs import Listing, Shape
+from .table import Table
 
 _MANIFEST_ID: Final = 0
 _VERSION_BYTES: Final = 8
 _TAIL_BYTES_AN_ITEM: Final = 512
+_MAX_GARBAGE: Final = 2048  # records
+
+_ROWS: Final = Shape(
+    msgspec.msgpack.Decoder(tuple[list[bytes], list[bytes | None]]),
+    lambda values: sum(map(len, filter(None, values))),
+)
+_STREAMS: Final = Shape(
+    msgspec.msgpack.Decoder(tuple[list[bytes], list[list[int] | None]]),
+    lambda stretches: 5 * sum(map(len, filter(None, stretches))),
+    suffix=_VERSION_BYTES,
+)
 
 
 class Group(msgspec.Struct, array_like=True):
@@ -28,10 +40,12 @@ class Group(msgspec.Struct, array_like=True):
 
 class Manifest(msgspec.Struct):
     position: int = 0
-    logs: dict[int, list[int]] = {}
-    streams: dict[int, list[Run]] = {}
-    rows: dict[str, list[Run]] = {}
-    receipts: list[Run] = []
+    logs: dict[int, list[Extent]] = {}
+    streams: dict[int, list[Listing]] = {}
+    rows: dict[str, list[Listing]] = {}
+    receipts: list[Listing] = []
+    # The other records that are older than the manifest: groups to replay, and garbage.
+    loose: list[int] = []
 
 
 _GROUP: Final = msgspec.msgpack.Decoder(Group)
@@ -61,37 +75,31 @@ class Contents:
         self.blocks = blocks = Blocks(journal)
         self._tail_limit = tail_limit
         self._tail_weight = 0
-        manifest = Manifest()
+        manifest, manifest_id = Manifest(), 0
         if pointer := journal.read(_MANIFEST_ID):
-            blocks.garbage.append(int.from_bytes(pointer[0].body or b""))
-            manifest = blocks.read(blocks.garbage[0], _MANIFEST)
+            blocks.garbage.append(manifest_id := int.from_bytes(pointer[0].body or b""))
+            manifest = blocks.read(manifest_id, _MANIFEST)
         self.position = manifest.position
         self.logs = {number: Log(blocks, it) for number, it in manifest.logs.items()}
         self.streams = {
-            number: Table(blocks, list[int], runs, _VERSION_BYTES)
-            for number, runs in manifest.streams.items()
+            number: Table(blocks, _STREAMS, runs) for number, runs in manifest.streams.items()
         }
-        self.rows = {space: Table(blocks, bytes, runs) for space, runs in manifest.rows.items()}
+        self.rows = {space: Table(blocks, _ROWS, runs) for space, runs in manifest.rows.items()}
         self.receipts = Receipts(blocks, manifest.receipts, tail_limit)
         # By program and id, the stream's positions since the last freeze, which its table shares.
         self._stretches: dict[int, dict[str, list[int]]] = {}
         self._tail_ids: list[int] = []
         self._tail_is_open = False
-        self._replay()
+        self._replay(sorted([*manifest.loose, *(id for id in journal.ids() if id > manifest_id)]))
 
-    def _replay(self) -> None:
-        journal = self.journal
-        used = {_MANIFEST_ID, *self.blocks.garbage}
-        for part in self._parts():
-            used.update(part.record_ids())
-        adds = [it for it in journal.load(bodies=False) if it.kind == "add" and it.id not in used]
-        for add in adds:
-            if add.type not in (PART, GROUP):
-                self.blocks.garbage.append(add.id)  # of a checkpoint or a merge that never ended
+    def _replay(self, ids: list[int]) -> None:
+        for id in ids:
+            if self.journal.type_of(id) not in (PART, GROUP):
+                self.blocks.garbage.append(id)  # or of a checkpoint or a merge that never ended
                 continue
-            self._tail_ids.append(add.id)
+            self._tail_ids.append(id)
             parts = []
-            for record in journal.read(add.id):
+            for record in self.journal.read(id):
                 parts.append(record.body or b"")
                 if record.type == GROUP:
                     group = _GROUP.decode(data := b"".join(parts))
@@ -100,9 +108,6 @@ class Contents:
 
     def tables(self) -> list[Table]:
         return [*self.streams.values(), *self.rows.values(), self.receipts]
-
-    def _parts(self) -> list[Log | Table]:
-        return [*self.logs.values(), *self.tables()]
 
     def append(self, data: bytes) -> None:
         """Add an encoded group to the journal, to be flushed."""
@@ -121,30 +126,30 @@ class Contents:
 
     def apply(self, group: Group, keys: list[bytes], size: int) -> None:
         self._tail_weight += max(1, len(group.changes), size // _TAIL_BYTES_AN_ITEM)
-        receipts, next_key = self.receipts.recent.values, iter(keys).__next__
-        program = None
+        receipts, position, program, place = self.receipts.recent.values, self.position, None, 0
         for change in group.changes:
             if change.erases:
                 self._erase(change)
-            if change.events:
+            if events := change.events:
                 if change.program != program:
                     program = change.program
-                    tail = self._log(program).tail
+                    positions, ids, bodies = msgspec.structs.astuple(self._log(program).tail)
                     stretches = self._stretches.setdefault(program, {})
                 id = change.id
                 stretch = stretches.get(id) or self._begin_stretch(change)
-                for body in change.events:
-                    self.position = position = self.position + 1
+                for body in events:
+                    position += 1
                     stretch.append(position)
-                    tail.positions.append(position)
-                    tail.ids.append(id)
-                    tail.bodies.append(body)
+                    positions.append(position)
+                    ids.append(id)
+                    bodies.append(body)
             if change.request is not None:
-                key = next_key()
                 if change.receipt is not None:
-                    receipts[key] = change.receipt
+                    receipts[keys[place]] = change.receipt
+                place += 1
             if change.rows or change.records or change.releases:
-                self._apply_rest(change, group.now)
+                position = self._apply_rest(change, position, group.now)
+        self.position = position
         if group.expires:
             self.receipts.expire(group.now)
         if group.prunes:
@@ -156,26 +161,27 @@ class Contents:
 
     def _begin_stretch(self, change: Change) -> list[int]:
         if change.program not in self.streams:
-            self.streams[change.program] = Table(self.blocks, list[int], [], _VERSION_BYTES)
+            self.streams[change.program] = Table(self.blocks, _STREAMS)
         stretch = self._stretches[change.program][change.id] = []
         key = _stream_key(change.id, change.version - len(change.events))
         self.streams[change.program].recent.values[key] = stretch
         return stretch
 
-    def _apply_rest(self, change: Change, now: float) -> None:
+    def _apply_rest(self, change: Change, position: int, now: float) -> int:
         for space, key, value in change.rows:
             if (table := self.rows.get(space)) is None:
-                table = self.rows[space] = Table(self.blocks, bytes, [])
+                table = self.rows[space] = Table(self.blocks, _ROWS)
             table.recent.values[key] = value
         for number, body in change.records:
-            self.position += 1
+            position += 1
             tail = self._log(number).tail
-            tail.positions.append(self.position)
+            tail.positions.append(position)
             tail.ids.append(change.id)
             tail.bodies.append(body)
         for request, expires in change.releases:
             if receipt := self.receipts.live(key := encode(request), now):
                 self.receipts.recent.values[key] = msgspec.structs.replace(receipt, expires=expires)
+        return position
 
     def _erase(self, change: Change) -> None:
         id = change.id
@@ -204,7 +210,7 @@ class Contents:
         skipped = int.from_bytes(last[0][-_VERSION_BYTES:])
         length, stretches = skipped + len(last[1]), iter([last])
         if after < skipped:
-            start = next(table.scan(*self._bounds(id, 0, after + 1), True), None)
+            start = next(table.scan(*self._bounds(id, 0, after + 1), True), None) if after else None
             first = 0 if start is None else int.from_bytes(start[0][-_VERSION_BYTES:])
             stretches = table.scan(*self._bounds(id, first, after + limit))
         positions: list[int] = []
@@ -227,32 +233,46 @@ class Contents:
 
     @property
     def needs_checkpoint(self) -> bool:
-        return self._tail_weight >= self._tail_limit
+        return self._tail_weight >= self._tail_limit or len(self.blocks.garbage) > _MAX_GARBAGE
 
-    def checkpoint(self) -> Iterator[None]:
-        """Move all that is committed now into blocks, one a step. Commits may come between."""
+    def checkpoint(self) -> Job:
+        """Move all that is committed now into blocks. Commits may come between, but no merge."""
         manifest = Manifest(self.position)
         folded, self._tail_ids = self._tail_ids, []
         self._tail_is_open, self._tail_weight = False, 0
         self._stretches.clear()
-        for log in self.logs.values():
+        logs, tables = list(self.logs.values()), self.tables()
+        for log in logs:
             log.freeze(self.position)
-        for table in self.tables():
+        for table in tables:
             table.freeze()
-        for part in self._parts():
-            yield from part.flush()
-        manifest.logs = {number: log.chapters for number, log in self.logs.items()}
-        manifest.streams = {number: table.runs for number, table in self.streams.items()}
-        manifest.rows = {space: table.runs for space, table in self.rows.items() if table.runs}
-        manifest.receipts = self.receipts.runs
-        journal, id = self.journal, self.blocks.write(manifest)
+        for log in logs:
+            yield from log.flush()
+        for table in tables:
+            yield from table.flush()
+        manifest.logs = {number: log.extents() for number, log in self.logs.items()}
+        manifest.streams = {number: table.listings() for number, table in self.streams.items()}
+        manifest.rows = {space: it.listings() for space, it in self.rows.items() if it.runs}
+        manifest.receipts = self.receipts.frozen_listings()
+        yield from self._replace_manifest(manifest, folded)
+
+    def _replace_manifest(self, manifest: Manifest, folded: list[int]) -> Job:
+        journal, blocks = self.journal, self.blocks
+        garbage = set(blocks.garbage) - {0}  # 0 stands for what was only in memory
+        unfinished = [run.fences for table in self.tables() for run in table.growing]
+        manifest.loose = [*self._tail_ids, *garbage]
+        manifest.loose += [id for fences in unfinished for id in (*fences.ids, *fences.hash_ids)]
+        blocks.garbage = [id := blocks.write(manifest)]
         transaction = journal.begin()
-        for dead in dict.fromkeys([_MANIFEST_ID, *folded, *self.blocks.garbage]):
+        for dead in _MANIFEST_ID, *folded:
             journal.try_delete(dead, transaction)
         journal.add(_MANIFEST_ID, MANIFEST, id.to_bytes(8), transaction)
         journal.commit(transaction)
         journal.flush()
-        self.blocks.garbage = [id]
+        for count, dead in enumerate(sorted(garbage), 1):
+            journal.try_delete(dead)
+            if not count % 64:
+                yield 512
 
     def verify(self) -> None:
         """Read every block, and check that each program's streams cover just its log."""

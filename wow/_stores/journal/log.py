@@ -3,11 +3,12 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from itertools import compress
-from typing import Final
+from operator import attrgetter
+from typing import Final, TypeAlias
 
 import msgspec
 
-from .blocks import Blocks, spans
+from .blocks import Blocks, Job, spans
 
 
 class Records(msgspec.Struct, array_like=True):
@@ -25,7 +26,10 @@ class Records(msgspec.Struct, array_like=True):
 
 
 _RECORDS: Final = msgspec.msgpack.Decoder(Records)
-_CHAPTER: Final = msgspec.msgpack.Decoder(list[tuple[int, int, int]])
+Extent: TypeAlias = tuple[int, int, int]  # of a chapter or a block: its id, last position and count
+_EXTENTS: Final = msgspec.msgpack.Decoder(list[Extent])
+_END: Final = 2**64
+_last: Final = attrgetter("last")
 
 
 class Page(msgspec.Struct, gc=False):
@@ -34,53 +38,75 @@ class Page(msgspec.Struct, gc=False):
     id: int
     last: int  # no record is past this position
     count: int
-    chapter: int = 0
     records: Records | None = None
     removed: set[int] | None = None
 
 
-def _last(page: Page) -> int:
-    return page.last
+class Chapter(msgspec.Struct, eq=False):
+    id: int
+    last: int
+    count: int
+    pages: list[Page] = []  # empty until they are wanted
+    is_stale: bool = False  # its blocks, and its count, are not what it holds
 
 
 class Log:
-    def __init__(self, blocks: Blocks, chapters: Sequence[int] = ()) -> None:
+    def __init__(self, blocks: Blocks, extents: Sequence[Extent] = ()) -> None:
         self._blocks = blocks
-        self.chapters = list(chapters)
-        self._pages = [
-            Page(id, last, count, chapter)
-            for chapter in chapters
-            for id, last, count in blocks.read(chapter, _CHAPTER)
-        ]
-        self._stale: set[int] = set()  # chapters from which records were removed
+        self._chapters = [Chapter(*extent) for extent in extents]
         self._open_tail()
 
     def _open_tail(self) -> None:
         self.tail = Records()
-        self._pages.append(Page(0, 2**64, 0, records=self.tail))
+        self._chapters.append(Chapter(0, _END, 0, [Page(0, _END, 0, self.tail)], is_stale=True))
+
+    def extents(self) -> list[Extent]:
+        return [(it.id, it.last, it.count) for it in self._chapters[:-1]]
+
+    def _pages(self, chapter: Chapter) -> list[Page]:
+        if not chapter.pages:
+            chapter.pages = [Page(*it) for it in self._blocks.read(chapter.id, _EXTENTS)]
+        return chapter.pages
+
+    def _find(self, position: int) -> tuple[Chapter, Page]:
+        chapter = self._chapters[bisect_left(self._chapters, position, key=_last)]
+        pages = self._pages(chapter)
+        return chapter, pages[bisect_left(pages, position, key=_last)]
 
     def _load(self, page: Page) -> Records:
-        records = page.records or self._blocks.read(page.id, _RECORDS)
+        records = page.records or self._blocks.read(page.id, _RECORDS, keep=True)
         return records.without(page.removed) if page.removed else records
+
+    def _chapters_after(self, position: int) -> list[Chapter]:
+        return self._chapters[bisect_right(self._chapters, position, key=_last) :]
+
+    def _pages_after(self, chapter: Chapter, position: int) -> list[Page]:
+        pages = self._pages(chapter)
+        return pages[bisect_right(pages, position, key=_last) :]
 
     def after(self, position: int) -> Iterator[tuple[Records, int]]:
         """Each page's records, and the place of the first that is past the position."""
-        for place in range(bisect_right(self._pages, position, key=_last), len(self._pages)):
-            records = self._load(self._pages[place])
-            yield records, bisect_right(records.positions, position)
+        for chapter in self._chapters_after(position):
+            for page in self._pages_after(chapter, position):
+                records = self._load(page)
+                yield records, bisect_right(records.positions, position)
 
     def count(self, after: int) -> int:
-        first, *rest = self._pages[bisect_right(self._pages, after, key=_last) :]
-        positions = self._load(first).positions
-        later = sum(
-            it.count if it.id and not it.removed else len(self._load(it).ids) for it in rest
+        chapter, *chapters = self._chapters_after(after)
+        page, *pages = self._pages_after(chapter, after)
+        pages += [page for it in chapters if it.is_stale for page in self._pages(it)]
+        positions = self._load(page).positions
+        return (
+            len(positions)
+            - bisect_right(positions, after)
+            + sum(it.count if it.id and not it.removed else len(self._load(it).ids) for it in pages)
+            + sum(it.count for it in chapters if not it.is_stale)
         )
-        return len(positions) - bisect_right(positions, after) + later
 
     def bodies_at(self, positions: list[int]) -> Iterator[list[bytes]]:
         start = 0
         while start < len(positions):
-            page = self._pages[bisect_left(self._pages, positions[start], key=_last)]
+            _, page = self._find(positions[start])
             stop, records = bisect_right(positions, page.last, start), self._load(page)
             wanted, first = positions[start:stop], bisect_left(records.positions, positions[start])
             if records.positions[first : first + len(wanted)] == wanted:
@@ -91,48 +117,44 @@ class Log:
 
     def remove(self, positions: Sequence[int]) -> None:
         for position in positions:
-            page = self._pages[bisect_left(self._pages, position, key=_last)]
+            chapter, page = self._find(position)
             page.removed = page.removed or set()
             page.removed.add(position)
-            self._stale.add(page.chapter)
+            chapter.is_stale = True
 
     def freeze(self, position: int) -> None:
-        self._pages[-1].last = position
+        chapter = self._chapters[-1]
+        chapter.last = chapter.pages[0].last = position
         self._open_tail()
 
-    def flush(self) -> Iterator[None]:
+    def flush(self) -> Job:
         """Write the frozen records, and rewrite the blocks that have lost some."""
-        stale, self._stale = self._stale, set()
-        for chapter in sorted(stale | {0}):
-            old = [page for page in self._pages[:-1] if page.chapter == chapter]
-            seen = [set(page.removed or ()) for page in old]
-            new = []
-            for page in old:
-                if page.id and not page.removed:
-                    new.append(page)
-                    continue
-                all = self._load(page)
-                for span in spans(len(all.ids), sum(map(len, all.bodies))):
-                    some = Records(all.positions[span], all.ids[span], all.bodies[span])
-                    new.append(Page(self._blocks.write(some), some.positions[-1], len(some.ids)))
-                    yield
-                self._blocks.garbage.append(page.id)
-            id = self._blocks.write([(it.id, it.last, it.count) for it in new]) if new else 0
-            self._blocks.journal.flush()
-            self._blocks.garbage.append(chapter)
-            meanwhile = [
-                position
-                for page, before in zip(old, seen, strict=True)
-                for position in (page.removed or before) - before
-            ]
-            for page in new:
-                page.chapter = id
-            self._pages = (
-                sorted([it for it in self._pages[:-1] if it.chapter != chapter] + new, key=_last)
-                + self._pages[-1:]
-            )
-            self.remove(meanwhile)
-        self.chapters = list(dict.fromkeys(page.chapter for page in self._pages[:-1]))
+        for chapter in [it for it in self._chapters[:-1] if it.is_stale]:
+            yield from self._rewrite(chapter)
 
-    def record_ids(self) -> list[int]:
-        return self.chapters + [page.id for page in self._pages if page.id]
+    def _rewrite(self, chapter: Chapter) -> Job:
+        blocks, old = self._blocks, chapter.pages
+        # The pages as they are now. What is removed from here on is removed again at the end.
+        seen = [msgspec.structs.replace(it, removed=set(it.removed or ())) for it in old]
+        new = []
+        for page in seen:
+            if page.id and not page.removed:
+                new.append(page)
+                continue
+            all = self._load(page)
+            for span in spans(len(all.ids), sum(map(len, all.bodies))):
+                some = Records(all.positions[span], all.ids[span], all.bodies[span])
+                new.append(Page(blocks.write(some), some.positions[-1], len(some.ids)))
+                yield len(some.ids) // 4
+            blocks.garbage.append(page.id)
+            yield page.count // 4
+        blocks.garbage.append(chapter.id)
+        place = self._chapters.index(chapter)
+        if new:
+            id = blocks.write([(it.id, it.last, it.count) for it in new])
+            blocks.journal.flush()
+            self._chapters[place] = Chapter(id, new[-1].last, sum(it.count for it in new), new)
+        else:
+            del self._chapters[place]
+        for page, before in zip(old, seen, strict=True):
+            self.remove(list((page.removed or set()).difference(before.removed or ())))

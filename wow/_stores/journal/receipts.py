@@ -1,26 +1,42 @@
 """Receipts, behind a filter that tells most new requests from retries without a search."""
 
-from collections.abc import Iterator
-from struct import iter_unpack
+import mmap
+import struct
+from collections.abc import Iterable
+from itertools import combinations, cycle, islice
+from math import inf
 from typing import Final
 from zlib import crc32
 
+import msgspec
+
 from wow._stores.protocol import Receipt
 
-from .blocks import Blocks, encode
-from .table import Run, Table
+from .blocks import Blocks, Job, encode
+from .runs import Listing, Shape
+from .table import Table
 
-_BITS: Final = bytes(1 << n % 8 | 1 << n // 8 % 8 | 1 << n // 32 for n in range(256))
-_FILTER_BYTES_A_RECEIPT: Final = 8
+_SHAPE: Final = Shape(
+    msgspec.msgpack.Decoder(tuple[list[bytes], list[Receipt | None]]),
+    lambda receipts: sum([len(it.body) for it in receipts if it]) // 4,  # they are seldom read
+    block_keys=512,
+    merge_ratio=8,
+)
+# A key sets three bits in one byte of the filter.
+_BITS: Final = bytes(islice(cycle(map(sum, combinations([1 << n for n in range(8)], 3))), 256))
+_FILTER_BYTES_A_RECEIPT: Final = 4
+_FILTER_GROWTH: Final = 4
+_KEYS_A_STEP: Final = 4096
 
 
 class Receipts(Table):
-    def __init__(self, blocks: Blocks, runs: list[Run], tail_limit: int) -> None:
-        super().__init__(blocks, Receipt, runs)
+    def __init__(self, blocks: Blocks, listings: list[Listing], tail_limit: int) -> None:
+        super().__init__(blocks, _SHAPE, listings)
         self._tail_limit = tail_limit
-        self._filter: bytearray | None = None  # until there is one, every request is searched for
-        self._next_filter: bytearray | None = None
+        self._filter: mmap.mmap | None = None  # until there is one, every request is searched for
+        self._next_filter: mmap.mmap | None = None
         self._room = 0
+        self._frozen_horizons: dict[int, float] = {}
 
     def live(self, key: bytes, now: float) -> Receipt | None:
         receipt: Receipt | None = self.get(key)
@@ -30,46 +46,71 @@ class Receipts(Table):
         """The keys that may have a receipt. All of them are then taken to have one."""
         self._room -= len(keys)
         if self._next_filter is not None:
-            _admit(self._next_filter, keys)
-        return keys if self._filter is None else _admit(self._filter, keys)
+            _admit(self._next_filter, map(crc32, keys))
+        if (filter := self._filter) is None:
+            return keys
+        size, present = len(filter), []
+        for key in keys:
+            hash = crc32(key)
+            old = filter[slot := hash % size]
+            filter[slot] = new = old | _BITS[hash & 255]
+            if new == old:
+                present.append(key)
+        return present
 
     @property
     def needs_filter(self) -> bool:
         return self._room < 0
 
-    def build_filter(self) -> Iterator[None]:
-        count = sum(run.count for run in self.runs) + self._tail_limit
-        self._next_filter = bits = bytearray(size := _FILTER_BYTES_A_RECEIPT * count | 1)
-        self._room = 2 * count
-        stored = [hashes for run in self.runs for hashes in self.fences[run].hashes]
-        _admit(bits, [*self.recent.values, *self.frozen.values])
-        for hashes in stored:
-            for (hash,) in iter_unpack(">I", hashes):
-                bits[hash % size] |= _BITS[hash & 255]
-            yield
-        self._filter, self._next_filter = bits, None
+    def build_filter(self) -> Job:
+        """No merge may run meanwhile."""
+        runs, keys = self.runs.copy(), [*self.recent.values, *self.frozen.values]
+        count = sum(run.listing.count for run in runs) + len(keys)
+        capacity = _FILTER_GROWTH * (count + 4 * self._tail_limit)
+        self._room = capacity - count
+        # Unlike a bytearray, this is not zeroed all at once.
+        size = _FILTER_BYTES_A_RECEIPT * capacity | 1
+        self._next_filter = filter = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+        for start in range(0, len(keys), _KEYS_A_STEP):
+            _admit(filter, map(crc32, keys[start : start + _KEYS_A_STEP]))
+            yield _KEYS_A_STEP // 4
+        for run in runs:
+            for place in range(len(run.fences.ids)):
+                count = len(hashes := run.hashes(place)) // 4
+                _admit(filter, struct.unpack(f">{count}I", hashes))
+                yield count // 4
+        self._filter, self._next_filter = filter, None
 
     def erase(self, program: int, id: str) -> None:
         prefix = encode((program, id, b""))[:-2]
         self.recent.values.update({key: None for key, _ in self.scan(prefix, prefix + b"\xff")})
 
-    def expired_in_memory(self, now: float) -> list[tuple[dict[bytes, object], bytes]]:
-        layers = self.recent.values, self.frozen.values
-        return [(it, key) for it in layers for key, r in it.items() if r and r.expires <= now]
+    def expired_in_memory(self, now: float) -> list[bytes]:
+        values = self.frozen.values | self.recent.values
+        return [key for key, receipt in values.items() if receipt and receipt.expires <= now]
+
+    @property
+    def is_half_expired(self) -> bool:
+        return any(run.horizon >= run.half_life for run in self.listings())
 
     def expire(self, now: float) -> None:
-        for values, key in self.expired_in_memory(now):
-            values[key] = None
+        self.recent.values.update(dict.fromkeys(self.expired_in_memory(now)))
         for run in self.runs + self.growing:
-            run.horizon = max(run.horizon, now)
+            run.listing.horizon = max(run.listing.horizon, now)
+
+    def freeze(self) -> None:
+        super().freeze()
+        self._frozen_horizons = {run.id: run.horizon for run in self.listings()}
+
+    def frozen_listings(self) -> list[Listing]:
+        """Without later expiry, since replaying a release must find the receipt that it found."""
+        return [
+            msgspec.structs.replace(run, horizon=self._frozen_horizons.get(run.id, -inf))
+            for run in self.listings()
+        ]
 
 
-def _admit(filter: bytearray, keys: list[bytes]) -> list[bytes]:
-    size, present = len(filter), []
-    for key in keys:
-        hash = crc32(key)
-        old = filter[slot := hash % size]
-        filter[slot] = new = old | _BITS[hash & 255]
-        if new == old:
-            present.append(key)
-    return present
+def _admit(filter: mmap.mmap, hashes: Iterable[int]) -> None:
+    size = len(filter)
+    for hash in hashes:
+        filter[hash % size] |= _BITS[hash & 255]

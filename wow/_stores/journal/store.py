@@ -29,15 +29,16 @@ from wow.journal._disk import Disk
 from wow.journal._options import Options
 from wow.journal._snapshot import Snapshot
 
-from .blocks import encode
+from .blocks import Job, encode
 from .contents import Contents, Group, fitting, receipt_keys
 
 T = TypeVar("T")
 
 _USER_VERSION: Final = 0x776F7701  # "wow", then the store's format
 _FOLLOWING_TRIES: Final = 5
-_STEPS_IN_A_SLICE: Final = 8
-_BYTES_A_STEP: Final = 2048  # a commit earns upkeep by its size, so that upkeep keeps pace
+_EFFORT_A_SLICE: Final = 512
+_LEAST_EFFORT_A_STEP: Final = 64
+_BYTES_AN_EFFORT: Final = 20  # a commit earns upkeep by its size, so that upkeep keeps pace
 _decode_request_key: Final = msgspec.msgpack.Decoder(RequestKey).decode
 
 
@@ -79,10 +80,11 @@ class JournalStore:
         self._lock = threading.Lock()
         self._writing = threading.Lock()
         self._long_task = threading.Lock()  # a backup, a check or a requested compaction
-        self._checkpoint: Iterator[None] | None = None
-        self._background: Iterator[None] | None = None
-        self._earned_steps = 0
+        self._checkpoint: Job | None = None
+        self._background: Job | None = None
+        self._earned_effort = 0
         self._contents = _patiently(load) if read_only else load()
+        self._unsurveyed = self._contents.tables()  # those that may be worth merging
 
     def _read(self, action: Callable[[Contents], T]) -> T:
         with self._lock:
@@ -117,7 +119,7 @@ class JournalStore:
                 contents.apply(group, keys, len(data))
         except StoreError as error:
             raise OutcomeUnknown(f"{error} Then retry with the same request id.") from error
-        self._earned_steps += len(data) // _BYTES_A_STEP
+        self._earned_effort += len(data) // _BYTES_AN_EFFORT
 
     def commit(self, changes: Sequence[Change], now: float) -> Commit:
         return self._write(self._commit, changes, now)
@@ -139,33 +141,39 @@ class JournalStore:
     def tidy(self) -> None:
         self._write(self._tidy)
 
-    def _tidy(self) -> bool:
+    def _tidy(self) -> None:
         contents = self._contents
-        steps, self._earned_steps = _STEPS_IN_A_SLICE + self._earned_steps, 0
+        effort, self._earned_effort = _EFFORT_A_SLICE + self._earned_effort, 0
         with self._lock:
             if self._checkpoint is None and contents.needs_checkpoint:
                 self._checkpoint = contents.checkpoint()
             if self._checkpoint is not None:
-                self._checkpoint = _advance(self._checkpoint, steps)
+                self._checkpoint = _advance(self._checkpoint, effort)
+                self._unsurveyed = contents.tables()
             else:
-                self._background = _advance(self._background or self._next_job(), steps)
-            more = contents.journal.maintain()
-        return more or self._checkpoint is not None or self._background is not None
+                self._background = _advance(self._background or self._next_job(), effort)
+            contents.journal.maintain()
 
-    def _next_job(self) -> Iterator[None] | None:
+    def _next_job(self) -> Job | None:
         if self._contents.receipts.needs_filter:
             return self._contents.receipts.build_filter()
-        for table in self._contents.tables():
-            if table.runs and (start := table.merge_start()) is not None:
+        while self._unsurveyed:
+            if (start := (table := self._unsurveyed[-1]).merge_start()) is not None:
                 return table.merge(start)
+            self._unsurveyed.pop()
         return None
 
     def expire(self, now: float, limit: int) -> bool:
+        return self._write(self._expire, now)
+
+    def _expire(self, now: float) -> bool:
         receipts = self._contents.receipts
-        if receipts.runs or receipts.frozen.values or receipts.expired_in_memory(now):
-            self._write(self._store, Group(now=now, expires=True), [])
-        self.tidy()  # an idle store has no commit to bring its mark up to date
-        return False
+        is_behind = receipts.is_half_expired
+        if not is_behind and (receipts.runs or receipts.expired_in_memory(now)):
+            self._store(Group(now=now, expires=True), [])
+        self._unsurveyed = self._contents.tables()
+        self._tidy()  # an idle store has no commit to drive its upkeep
+        return is_behind or receipts.is_half_expired
 
     def prune(self, log: int, positions: Sequence[int]) -> None:
         self._write(self._store, Group(prunes=(log, list(positions))), [])
@@ -179,13 +187,13 @@ class JournalStore:
         self._finish(self._checkpoint, self._background, contents.checkpoint())
         self._checkpoint = self._background = None
         self._finish(*(table.merge(0) for table in contents.tables()))
-        self._finish(contents.checkpoint(), contents.journal.compacting())
+        self._finish(contents.checkpoint(), (1 for _ in contents.journal.compacting()))
 
-    def _finish(self, *jobs: Iterator[None] | None) -> None:
+    def _finish(self, *jobs: Job | None) -> None:
         for job in jobs:
             while job is not None:
                 with self._lock:
-                    job = _advance(job, 1)
+                    job = _advance(job, _EFFORT_A_SLICE)
 
     def close(self) -> None:
         self._refusal = "it is closed"
@@ -288,9 +296,12 @@ def _patiently(action: Callable[[], T], tries: int = _FOLLOWING_TRIES) -> T:
     return action()
 
 
-def _advance(job: Iterator[None] | None, steps: int) -> Iterator[None] | None:
-    """Take some steps, and give the job back unless it has ended."""
-    return job if job is not None and len(list(islice(job, steps))) == steps else None
+def _advance(job: Job | None, effort: int) -> Job | None:
+    """Take steps until the effort is spent, and give the job back unless it has ended."""
+    for spent in job or ():
+        if (effort := effort - max(spent, _LEAST_EFFORT_A_STEP)) <= 0:
+            return job
+    return None
 
 
 def _conflicts(changes: Sequence[Change], found: dict[bytes, Receipt]) -> dict[int, Receipt | None]:

@@ -1,0 +1,157 @@
+"""A run: keys in order with their values, written once, in blocks that are read when wanted."""
+
+import struct
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from math import inf
+from typing import Any, Final, TypeAlias
+from zlib import crc32
+
+import msgspec
+
+from .blocks import BLOCK_BYTES, Blocks, Job, spans
+
+Piece: TypeAlias = tuple[list[bytes], list[Any]]  # keys in order, and values or None if deleted
+
+_BLOCKS_A_HASH_BLOCK: Final = 32
+
+
+class Shape(msgspec.Struct, frozen=True):
+    """What sets one kind of table apart."""
+
+    decoder: msgspec.msgpack.Decoder[Any]  # of a piece
+    value_bytes: Callable[[list[Any]], int]  # about how much these values take
+    block_keys: int = 256
+    merge_ratio: int = 4  # a run is merged once the newer ones hold this many times its keys
+    suffix: int = 0  # how many of a key's last bytes are left out of its hash
+
+
+class Listing(msgspec.Struct, array_like=True):
+    """A run, as the manifest has it."""
+
+    id: int = 0  # of its fences
+    count: int = 0
+    horizon: float = -inf  # the receipts that expire by this time are gone
+    half_life: float = inf  # by when about half of its receipts expire
+
+
+class Fences(msgspec.Struct, array_like=True):
+    ids: list[int] = []  # of the blocks
+    lasts: list[bytes] = []  # their last keys
+    hash_ids: list[int] = []
+
+
+_FENCES: Final = msgspec.msgpack.Decoder(Fences)
+_HASHES: Final = msgspec.msgpack.Decoder(list[bytes])
+
+
+class Run:
+    def __init__(self, blocks: Blocks, shape: Shape, listing: Listing) -> None:
+        self._blocks = blocks
+        self._shape = shape
+        self.listing = listing
+        self._hashes: dict[int, list[bytes]] = {}
+
+    @cached_property
+    def fences(self) -> Fences:
+        fences: Fences = self._blocks.read(self.listing.id, _FENCES)
+        return fences
+
+    def record_ids(self) -> list[int]:
+        return [self.listing.id, *self.fences.ids, *self.fences.hash_ids]
+
+    def hashes(self, place: int) -> bytes:
+        """Four bytes for each key of a block. They tell, with no read, that a key is not there."""
+        id = self.fences.hash_ids[place // _BLOCKS_A_HASH_BLOCK]
+        if id not in self._hashes:
+            self._hashes[id] = self._blocks.read(id, _HASHES)
+        return self._hashes[id][place % _BLOCKS_A_HASH_BLOCK]
+
+    def _block(self, place: int, *, keep: bool) -> Piece:
+        piece: Piece = self._blocks.read(self.fences.ids[place], self._shape.decoder, keep=keep)
+        return piece
+
+    def _unexpired(self, values: list[Any]) -> list[Any]:
+        if (horizon := self.listing.horizon) == -inf:
+            return values
+        return [it if it and it.expires > horizon else None for it in values]
+
+    def find(self, key: bytes, hash: bytes) -> list[Any]:
+        """The key's value alone in a list, or an empty list."""
+        lasts = self.fences.lasts
+        if (place := bisect_left(lasts, key)) < len(lasts) and hash in self.hashes(place):
+            keys, values = self._block(place, keep=True)
+            if keys[index := bisect_left(keys, key)] == key:
+                return self._unexpired([values[index]])
+        return []
+
+    def pieces(self, start: bytes, stop: bytes | None, reverse: bool) -> Iterator[Piece]:
+        lasts, suffix, hash = self.fences.lasts, self._shape.suffix, None
+        if suffix and stop and start[:-suffix] == stop[:-suffix]:
+            hash = crc32(start[:-suffix]).to_bytes(4)
+        end = len(lasts) if stop is None else bisect_left(lasts, stop) + 1
+        places = range(bisect_left(lasts, start), min(end, len(lasts)))
+        for place in reversed(places) if reverse else places:
+            if hash is None or hash in self.hashes(place):
+                keys, values = self._block(place, keep=True)
+                span = slice(
+                    bisect_left(keys, start), None if stop is None else bisect_left(keys, stop)
+                )
+                if piece := keys[span]:
+                    yield piece, self._unexpired(values[span])
+
+    def whole(self) -> Iterator[Piece]:
+        """Every piece, leaving the cache to readers."""
+        for place in range(len(self.fences.ids)):
+            keys, values = self._block(place, keep=False)
+            yield keys.copy(), self._unexpired(values.copy())
+
+    def write(self, pieces: Iterator[Piece]) -> Job:
+        """Fill a new run. It may be read once this has ended, unless its count is 0."""
+        blocks, suffix = self._blocks, self._shape.suffix
+        fences = self.fences = Fences()
+        hashes: list[bytes] = []
+        expiries = []
+
+        def write_hashes() -> None:
+            fences.hash_ids.append(id := blocks.write(hashes))
+            self._hashes[id] = hashes.copy()
+            hashes.clear()
+
+        for keys, values in self._cut(pieces):
+            if keys:
+                fences.ids.append(blocks.write((keys, values)))
+                fences.lasts.append(keys[-1])
+                stems = [key[:-suffix] for key in keys] if suffix else keys
+                hashes.append(struct.pack(f">{len(stems)}I", *map(crc32, stems)))
+                if len(hashes) == _BLOCKS_A_HASH_BLOCK:
+                    write_hashes()
+                expiries.append(getattr(values[0], "expires", inf))
+                self.listing.count += len(keys)
+            yield max(len(keys), self._shape.block_keys // 2)
+        if hashes:
+            write_hashes()
+        if fences.ids:
+            self.listing.id = blocks.write(fences)
+            self.listing.half_life = sorted(expiries)[len(expiries) // 2]
+            blocks.journal.flush()
+
+    def _cut(self, pieces: Iterator[Piece]) -> Iterator[Piece]:
+        """Regroup pieces into blocks. An empty piece is passed on, so that a step stays short."""
+        shape, size = self._shape, 0
+        keys: list[bytes] = []
+        values: list[Any] = []
+        for more_keys, more_values in pieces:
+            keys += more_keys
+            values += more_values
+            size += shape.value_bytes(more_values)
+            if size > BLOCK_BYTES:
+                yield from ((keys[span], values[span]) for span in spans(len(keys), size))
+                keys, values, size = [], [], 0
+            elif len(keys) >= shape.block_keys:
+                yield keys, values
+                keys, values, size = [], [], 0
+            elif len(more_keys) < shape.block_keys // 16:
+                yield [], []
+        yield keys, values
