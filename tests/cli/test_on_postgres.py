@@ -1,7 +1,10 @@
+import pytest
 from fixtures import market
 from throwaway_postgres import PASSWORD
 
 import wow
+from wow._transfer.importing import import_store
+from wow._transfer.whole import new_store
 
 
 def test_only_create_tables_creates_them(cli, new_url):
@@ -40,3 +43,19 @@ def test_no_failure_shows_the_password(cli, postgres, new_url):
 def test_create_tables_refuses_a_file(cli, tmp_path):
     assert cli("create-tables", "shop.db").code == 2
     assert not list(tmp_path.iterdir())
+
+
+def test_an_import_whose_connection_is_lost_leaves_nothing(cli, file_store, postgres, new_url):
+    url = new_url(application_name="importer")
+    cli("export", file_store, "all.jsonl")
+
+    def lose_the_connection(counts):
+        postgres.execute(
+            "SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity"
+            " WHERE application_name = 'importer' AND state = 'idle in transaction'"
+        )
+
+    with pytest.raises(wow.StoreError), new_store(url) as store, open("all.jsonl", "rb") as file:
+        import_store(store, file, lose_the_connection)
+    assert not cli("programs", url).out
+    assert cli("import", url, "all.jsonl").code == 0

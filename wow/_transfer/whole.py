@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import IO, Any
+from typing import IO
 
 from .._errors import StoreError, WowError
 from .._stores.locations import store_opener
@@ -23,16 +23,17 @@ class OccupiedError(WowError):
 @contextmanager
 def still_view(location: str, scratch: Path | None) -> Iterator[Store]:
     """The store as of one moment. A copy is kept in `scratch` meanwhile, if it takes one."""
-    store: Any
-    with closing(store_opener(location, read_only=True)()) as store:
-        if is_postgres(location):
-            with store.one_transaction():
-                yield store
-            return
-        with _scratch_path(scratch) as copy:
+    if is_postgres(location):
+        from .postgres import in_one_transaction
+
+        with in_one_transaction(location, read_only=True) as store:
+            yield store
+        return
+    with _scratch_path(scratch) as copy:
+        with closing(store_opener(location, read_only=True)()) as store:
             store.backup(copy)
-            with closing(store_opener(_like(location, copy), read_only=True)()) as view:
-                yield view
+        with closing(store_opener(_like(location, copy), read_only=True)()) as store:
+            yield store
 
 
 @contextmanager
@@ -47,9 +48,10 @@ def sole_writer(location: str) -> Iterator[Store]:
 @contextmanager
 def new_store(location: str) -> Iterator[Store]:
     """An empty store, whose contents are at the location only once the block has ended well."""
-    store: Any
     if is_postgres(location):
-        with sole_writer(location) as store, store.one_transaction():
+        from .postgres import in_one_transaction
+
+        with in_one_transaction(location, read_only=False) as store:
             if store.spaces() or store.last_position():
                 raise OccupiedError("The database already holds a store. Import into an empty one.")
             yield store
