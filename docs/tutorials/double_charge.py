@@ -60,8 +60,8 @@ def buying_boots(charge):
 
 if __name__ == "__main__":
     try:
-        simulate(buying_boots(careless), seeds=range(200))
+        simulate(buying_boots(careless), seeds=range(100))
     except SimulationFailed as failure:
         print(failure)
-    simulate(buying_boots(careful), seeds=range(200))
-    print("\nWith the key passed on, 200 seeds pass.")
+    simulate(buying_boots(careful), seeds=range(100))
+    print("\nWith the key passed on, 100 seeds pass.")

@@ -42,7 +42,31 @@ ACCOUNT = wow.Aggregate(
     topics={"rich": is_rich},
 )
 VAULT = wow.Aggregate("vault", initial=0, decide=decide_slowly, evolve=evolve)
-NOTE = wow.Aggregate("note", initial=0, decide=decide, evolve=evolve)
+NOTE = wow.Aggregate(
+    "note",
+    initial=0,
+    decide=decide,
+    evolve=evolve,
+    indexes={"total": abs},
+    topics={"rich": is_rich},
+)
+
+
+def decide_with_a_defect(balance: int, move: Move, ctx: wow.Context) -> list[Move]:
+    if move.cents % 2:
+        raise ZeroDivisionError
+    return [move]
+
+
+async def decide_slowly_with_a_defect(balance: int, move: Move, ctx: wow.Context) -> list[Move]:
+    await trio.sleep(0.01)
+    return decide_with_a_defect(balance, move, ctx)
+
+
+TILL, SLOW_TILL, DEFECTIVE_TILL, SLOW_DEFECTIVE_TILL = (
+    wow.Aggregate("till", initial=0, decide=it, evolve=evolve)
+    for it in (decide, decide_slowly, decide_with_a_defect, decide_slowly_with_a_defect)
+)
 
 
 def award_points(record):
@@ -69,7 +93,7 @@ def transfer_work(it: Transfer) -> dict[str, wow.Work]:
     if it.stage == "taking":
         program, id, cents, then = ACCOUNT, it.source, -it.cents, "giving"
     elif it.stage == "giving":
-        program, id, cents, then = VAULT, "a", it.cents, "done"
+        program, id, cents, then = TILL, "a", it.cents, "done"
     else:
         return {}
     move = Move(f"{it.tag}/{it.stage}", cents)
@@ -152,17 +176,23 @@ def react_with_a_defect(job: Job, report: Quote | str, ctx: wow.Context) -> Job:
     return react(job, report, ctx)
 
 
-def job_program(name, react):
+def job_program(name, react, *, migrations=(), **indexes):
     return wow.Entity(
         name,
         init=open_job,
         update=revise,
         work=job_work,
         react=react,
-        indexes={"stage": lambda job: job.stage},
+        indexes={"stage": lambda job: job.stage, **indexes},
+        migrations=migrations,
     )
 
 
 JOB = job_program("job", react)
 DEFECTIVE_JOB = job_program("job", react_with_a_defect)
-RENAMED_JOB = job_program("task", react)
+RENAMED_JOB = job_program(
+    "task",
+    react,
+    migrations=[wow.Migration(lambda name, fields: (name, fields))],
+    steps=lambda job: len(job.log),
+)

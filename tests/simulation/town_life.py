@@ -25,6 +25,8 @@ OPTIONS = {
     "max_operations": [1, 1000],
     "lane_capacity": [2, 4096, 4096],
     "drain": [0, 0.02, 10, 10],
+    "max_in_flight": [3, 65536, 65536, 65536],
+    "keep_receipts": [0.05, 604_800, 604_800],  # Callers keep theirs; sends and sagas must cope.
     "sweep": [math.inf, math.inf, 3600],
     "retry": [0.25],
     "partitions": [1, 4],
@@ -55,7 +57,7 @@ class Part:
 async def patiently(send, *arguments, **options):
     while True:
         try:
-            return await send(*arguments, **options)
+            return await send(*arguments, keep_receipt=math.inf, **options)
         except wow.Busy:
             await trio.sleep(0.25)
 
@@ -69,6 +71,14 @@ async def history(handle, id):
 
 def balances(moves):
     return list(itertools.accumulate(move.cents for move in moves))
+
+
+def records_of(moves, topic):
+    """The (version, value) of all that a consumer should get for these moves."""
+    if topic is None:
+        return list(enumerate(moves, 1))
+    flags = enumerate((balance >= 20 for balance in balances(moves)), 1)
+    return [next(run) for _, run in itertools.groupby(flags, lambda it: it[1])]
 
 
 class Callers(Part):
@@ -156,17 +166,29 @@ class Callers(Part):
 
 
 class Transfers(Part):
+    """Two sends in a row, to a receiver that may be suspended by one until it is fixed."""
+
     def __init__(self, simulation):
         super().__init__(simulation)
         self.transfers = [
             town.Transfer(f"x{n}", self.random.choice("aab"), self.random.randint(1, 15))
             for n in range(self.random.choice([1, 2, 3]))
         ]
+        self.old, self.new = self.random.choice(
+            [
+                (town.TILL, town.TILL),
+                (town.SLOW_TILL, town.SLOW_TILL),
+                (town.DEFECTIVE_TILL, town.TILL),
+                (town.SLOW_DEFECTIVE_TILL, town.SLOW_TILL),
+            ]
+        )
 
     async def start(self, runtime, *, upgraded):
-        programs = self.random.sample([town.TRANSFER, town.ACCOUNT, town.VAULT], 3)
+        till = self.new if upgraded else self.old
+        programs = self.random.sample([town.TRANSFER, town.ACCOUNT, till], 3)
         handles = {it: await runtime.deploy(it) for it in programs}
         self.handle, self.accounts = handles[town.TRANSFER], handles[town.ACCOUNT]
+        self.tills = handles[till]
 
     async def act(self, runtime):
         await patiently(self.accounts.send, "a", Move("funds", 20), request_id="funds")
@@ -175,16 +197,20 @@ class Transfers(Part):
         await self.pause()
 
     async def finish(self):
+        for id in await self.tills.suspended():
+            assert self.old is not self.new
+            assert await self.tills.resume(id) == "resumed"
         for transfer in self.transfers:
             async for state in self.handle.watch(transfer.tag):
                 if state.stage in ("done", "refused"):
                     break
 
     async def audit(self, books):
-        tags = {move.tag for moves in books.values() for move in moves}
+        moves = [*itertools.chain(*books.values()), *await history(self.tills, "a")]
+        tags = Counter(move.tag for move in moves)
         for transfer in self.transfers:
             is_done = (await self.handle.read(transfer.tag)).stage == "done"
-            halves = [f"{transfer.tag}/{half}" in tags for half in ("taking", "giving")]
+            halves = [tags[f"{transfer.tag}/{half}"] for half in ("taking", "giving")]
             assert halves == [is_done, is_done], "money was made or lost"
 
 
@@ -262,6 +288,8 @@ class Jobs(Part):
         assert len(keys) == len(set(keys)) == len(self.keys), "a key was shared, or changed"
         assert await self.handle.count("stage", equal="filed") == len(self.ids)
         assert await self.handle.count("stage") == len(self.ids)
+        if self.new is town.RENAMED_JOB:
+            assert await self.handle.sum("steps") == 4 * len(self.ids), "a new index is wrong"
 
 
 class Followers(Part):
@@ -316,7 +344,8 @@ class Followers(Part):
             await self.take_a_batch()
         while True:
             with suppress(wow.Suspended):
-                return await consumers.wait_for("follower")
+                await consumers.wait_for("follower")
+                return
             await consumers.resume("follower")
 
     async def audit(self, books):
@@ -328,11 +357,8 @@ class Followers(Part):
                 assert [tag for tag in awarded if tag in due] == due, "the saga slipped"
             assert len(awarded) == 2 * sum(map(len, accounts.values()))
             return
-        expected = {id: list(enumerate(moves, 1)) for id, moves in accounts.items()}
-        if self.kind == "topic":
-            for id, moves in accounts.items():
-                flags = enumerate((balance >= 20 for balance in balances(moves)), 1)
-                expected[id] = [next(run) for _, run in itertools.groupby(flags, lambda it: it[1])]
+        topic = "rich" if self.kind == "topic" else None
+        expected = {id: records_of(moves, topic) for id, moves in accounts.items()}
         seen = {id: list(records.items()) for id, records in self.seen.items()}
         assert seen == expected, "a consumer missed a record, or got it out of order"
 
@@ -340,23 +366,59 @@ class Followers(Part):
 class Caretaker(Part):
     """Erases an id and uses it again, and sweeps and compacts under everyone's feet."""
 
-    is_erased = False
+    def __init__(self, simulation):
+        super().__init__(simulation)
+        self.is_erased = False
+        self.scribbles = itertools.count()
+        self.topic = self.random.choice([None, "rich"])
+        self.mirror = {}  # by version
 
     async def start(self, runtime, *, upgraded):
         self.notes = await runtime.deploy(town.NOTE)
+        await self.notes.consumers.subscribe(
+            "mirror",
+            self.copy,
+            erased=self.forget,
+            topic=self.topic,
+            batch_size=self.random.choice([1, 1000]),
+        )
+
+    async def copy(self, record):
+        await self.pause()
+        self.mirror[record.version] = record.event
+
+    async def forget(self, id):
+        self.mirror.clear()
+
+    async def scribble(self):
+        for _ in range(2):
+            await self.pause()
+            with suppress(wow.NotFound):
+                await self.notes.read("n")
+            await patiently(self.notes.send, "n", Move(f"s{next(self.scribbles)}", 1))
 
     async def act(self, runtime):
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self.scribble)
+            await self.renew(runtime)
+
+    async def finish(self):
+        await self.notes.consumers.wait_for("mirror")
+
+    async def renew(self, runtime):
         if not self.is_erased:
-            await self.notes.send("n", Move("old life", 5), request_id="same")
+            await patiently(self.notes.send, "n", Move("old life", 25), request_id="same")
             await self.notes.erase("n", compact=self.random.random() < 0.3)
             self.is_erased = True
-        await self.notes.send("n", Move("new life", 7), request_id="same")
+        await patiently(self.notes.send, "n", Move("new life", 7), request_id="same")
         await self.pause()
         await self.random.choice([runtime.sweep, runtime.sweep, runtime.compact])()
 
     async def audit(self, books):
-        assert await history(self.notes, "n") == [Move("new life", 7)], "an old life shows"
-        assert await self.notes.read("n") == 7
+        moves = await history(self.notes, "n")
+        assert [it.tag for it in moves if "life" in it.tag] == ["new life"], "an old life shows"
+        assert await self.notes.read("n") == await self.notes.sum("total") == balances(moves)[-1]
+        assert list(self.mirror.items()) == records_of(moves, self.topic), "a mirror is wrong"
 
 
 # In the order in which they finish: consumers can catch up only once the accounts are still.
@@ -402,6 +464,7 @@ async def a_day_in_town(simulation):
             await part.audit(books)
 
     await simulation.run(act, **options)
+    await trio.sleep(random.choice([0, 0, 30 * 86400]))
     if any(isinstance(part, Jobs) and part.new is town.RENAMED_JOB for part in parts):
         options["renames"] = {"job": "task"}
     await simulation.run(finish_and_audit, **options)

@@ -8,7 +8,7 @@ out, since nothing else in a run draws from the same generator.
 import math
 import random
 from collections.abc import Callable, Mapping
-from typing import Final, Literal, TypeAlias
+from typing import Final, Literal, TypeAlias, get_args
 
 import attrs
 
@@ -20,10 +20,11 @@ Site: TypeAlias = Literal[
 ]
 Point: TypeAlias = tuple[Site, int]
 
-KINDS_AT: Final[Mapping[Site, tuple[Kind, ...]]] = {
-    "after run": ("crash", "clock jump", "passivation"),
-    "before run": ("crash", "clock jump", "passivation"),
-    "after commit": ("crash", "slow store", "clock jump", "passivation"),
+# A kind that is listed twice is twice as likely.
+_KINDS_AT: Final[Mapping[Site, tuple[Kind, ...]]] = {
+    "after run": ("crash", "crash", "clock jump", "passivation"),
+    "before run": ("crash", "crash", "clock jump", "passivation"),
+    "after commit": ("crash", "crash", "slow store", "clock jump", "passivation"),
     "before commit": ("crash", "slow store", "clock jump", "passivation"),
     "at disk operation": ("crash", "disk error", "full disk"),
     "after read": ("slow store", "passivation"),
@@ -32,10 +33,10 @@ KINDS_AT: Final[Mapping[Site, tuple[Kind, ...]]] = {
 _WEIGHTS: Final[Mapping[Site, float]] = {
     "after run": 3,
     "before run": 2,
-    "after commit": 1.5,
-    "before commit": 1.5,
-    "at disk operation": 0.5,
-    "after read": 0.5,
+    "after commit": 1,
+    "before commit": 1,
+    "at disk operation": 0.2,
+    "after read": 0.15,
 }
 _MAX_FAULTS: Final = 24
 _MAX_SLOWNESS_SECONDS: Final = 5
@@ -75,19 +76,22 @@ class Dice:
 
     def __init__(self, seed: int) -> None:
         self._random = random.Random(f"faults {seed}")
-        self._harshness = self._random.choice([1, 2, 4, 8])
+        self._harshness = self._random.choice([1, 2, 3, 5])
         # A run that lacks some kinds goes deeper into the rest.
-        kinds = dict.fromkeys(kind for kinds in KINDS_AT.values() for kind in kinds)
-        self._kinds = [it for it in kinds if self._random.random() < 0.7] or ["crash"]
-        self._points = 30
+        self._kinds = [
+            kind
+            for kind in get_args(Kind)
+            if self._random.random() < (0.9 if kind == "crash" else 0.65)
+        ]
+        self._passed = 15.0  # by weight; the head start spares the first few points
         self._left = _MAX_FAULTS
 
     def __call__(self, point: Point, spare_seconds: float) -> Fault | None:
         site, dice = point[0], self._random
-        self._points += 1
-        if dice.random() * self._points >= self._harshness * _WEIGHTS[site] or not self._left:
+        self._passed += _WEIGHTS[site]
+        if dice.random() * self._passed >= self._harshness * _WEIGHTS[site] or not self._left:
             return None
-        kind = dice.choice(KINDS_AT[site])
+        kind = dice.choice(_KINDS_AT[site])
         if kind not in self._kinds:
             return None
         self._left -= 1

@@ -70,9 +70,8 @@ class Machine:
             await process.run(app, options)
         finally:
             self._store = self.disk.capacity_bytes = None
-            self.disk.restart(power_loss=process.death.power_loss)
-        if process.has_returned:
-            self.timeline.note("the app has returned")
+            # A clean exit must leave nothing that a power loss could take.
+            self.disk.restart(power_loss=process.death.power_loss or not process.is_dead)
         if process.is_dead:
             self.crashes += 1
             await trio.sleep(process.death.downtime)
@@ -88,6 +87,10 @@ class Machine:
         )
         self._store.timeline = self.timeline
         return self._store
+
+    @property
+    def has_store(self) -> bool:
+        return self.disk.exists(_DIRECTORY)
 
     @contextmanager
     def reading(self) -> Iterator[Store]:

@@ -20,6 +20,7 @@ from wow._runtime.options import Options
 from wow._runtime.runner import Runners
 from wow._runtime.runtime import run_on_store
 
+from ..disk import Crash
 from ..disk import Fault as DiskFault
 from .faults import Fault, Site
 from .threads import SimulatedThreads
@@ -58,7 +59,7 @@ class Process:
                         await self._run_app(app, _WatchedRuntime(runtime._kernel, self))
                 except BaseException as error:
                     # The runtime's own tasks must unwind cleanly, even from a crash.
-                    self._blame(error, excused=(WowError, trio.Cancelled))
+                    self._blame(error, excused=(WowError, trio.Cancelled, Crash))
         if self._failure is not None:
             raise self._failure
 
@@ -68,7 +69,9 @@ class Process:
         except BaseException as error:
             self._blame(error, excused=(BaseException,))
         else:
-            self.has_returned = not self.is_dead
+            if not self.is_dead:
+                self.has_returned = True
+                self.machine.timeline.note("the app returns")
 
     def _blame(self, error: BaseException, *, excused: tuple[type[BaseException], ...]) -> None:
         """`excused` is what counts as mere unwinding once the process is dead."""
@@ -101,7 +104,8 @@ class Process:
         try:
             for check in self.machine.invariants:
                 if check() is False:
-                    raise AssertionError(f"the invariant {check!r} returned False")
+                    name = getattr(check, "__name__", check)
+                    raise AssertionError(f"the invariant {name} returned False")
         except BaseException as error:
             self._failure = self._failure or error
             self.crash(Fault("crash"))

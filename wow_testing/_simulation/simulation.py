@@ -74,6 +74,8 @@ class Simulation:
 
         It is for an invariant, or for the scenario after a run.
         """
+        if not self._machine.has_store:
+            return {}
         with self._machine.reading() as store:
             listing = read_names(store).programs.get(program.name)
             if listing is None:

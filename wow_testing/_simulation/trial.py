@@ -18,12 +18,9 @@ from .machine import Machine
 from .process import leaves
 from .simulation import Simulation
 from .timeline import Timeline
+from .watchdog import Watchdog
 
 Scenario: TypeAlias = Callable[[Simulation], Awaitable[object]]
-
-
-class Stuck(AssertionError):
-    """The scenario would never have finished."""
 
 
 @attrs.frozen
@@ -53,14 +50,15 @@ class Trial:
     def run(self, choose: Chooser, *, keep_timeline: bool = False) -> Result:
         timeline = Timeline(is_kept=keep_timeline)
         machine = Machine(self.seed, choose, timeline, self.max_downtime)
-        watchdog = _Watchdog(self.max_turns)
+        watchdog = Watchdog(self.max_turns)
         with _seeded(self.seed), timeline.taking_the_log():
             error = trio.run(
                 self._main, machine, watchdog, clock=machine.clock, instruments=[watchdog]
             )
         return Result(watchdog.verdict or error, machine.faults, machine.passed, timeline)
 
-    async def _main(self, machine: Machine, watchdog: "_Watchdog") -> BaseException | None:
+    async def _main(self, machine: Machine, watchdog: Watchdog) -> BaseException | None:
+        watchdog.task = trio.lowlevel.current_task()
         try:
             with watchdog.scope:
                 await self.scenario(Simulation(self.seed, machine))
@@ -69,47 +67,6 @@ class Trial:
                 raise
             return error
         return None
-
-
-class _Watchdog(trio.abc.Instrument):
-    def __init__(self, max_turns: int) -> None:
-        self.scope = trio.CancelScope()
-        self.verdict: Stuck | None = None
-        self._max_turns = max_turns
-        self._turns = 0
-        self._idle_turns = 0
-
-    def task_scheduled(self, task: trio.lowlevel.Task) -> None:
-        self._idle_turns = 0
-
-    def before_io_wait(self, timeout: float) -> None:
-        self._turns += 1
-        self._idle_turns += 1
-        if self._turns > self._max_turns:
-            self._stop(f"it was still running after {self._max_turns:,} turns (max_turns)")
-        elif self._idle_turns > 8:  # By now the clock would have jumped to any deadline.
-            self._stop("every task is waiting, and no time will wake one")
-
-    def _stop(self, why: str) -> None:
-        if self.verdict is None:
-            root = trio.lowlevel.current_root_task()
-            assert root is not None
-            places = sorted(set(_waiting_places(root)))
-            self.verdict = Stuck("\n  waiting at ".join([f"the scenario is stuck: {why}", *places]))
-            self.scope.cancel()
-
-
-def _waiting_places(task: trio.lowlevel.Task) -> Iterator[str]:
-    """The innermost line of the user's code in each task."""
-    yield from [
-        f"{frame.f_code.co_filename}:{line}, in {frame.f_code.co_name}"
-        for frame, line in task.iter_await_frames()
-        if frame.f_globals.get("__name__", "").partition(".")[0]
-        not in ("trio", "wow", "wow_testing", "contextlib")
-    ][-1:]
-    for nursery in task.child_nurseries:
-        for child in nursery.child_tasks:
-            yield from _waiting_places(child)
 
 
 @contextmanager
