@@ -11,7 +11,7 @@ from typing import Final
 from wow._stores.protocol import Change, Commit, Receipt, RequestKey
 from wow._stores.sqlite import rows
 from wow._stores.sqlite.database import Database, Procedure
-from wow._stores.sqlite.group import ALREADY_ASKED, APPEND, Group
+from wow._stores.sqlite.group import ALREADY_ASKED, Group
 from wow._stores.sqlite.logs import Logs
 from wow._stores.sqlite.progress import SAVE_PROGRESS, read_progress
 from wow._stores.sqlite.receipts import Found, Receipts
@@ -60,7 +60,7 @@ class Contents:
         if group.empty:
             return
         number = self.progress.number + 1
-        self._database.call(APPEND, group.arguments(number, ask=ask))
+        self._database.call(group.procedure, group.arguments(number, ask=ask))
         self.progress.number, self.progress.position = number, group.position
         self.logs.add(group.first_position, group.records)
         self.receipts.index.add(number, group.hashes)
@@ -88,18 +88,18 @@ class Contents:
                 self._append(group, ask=False)
         return Commit(conflicts, self.progress.position)
 
-    def tidy(self) -> bool:
-        """Do a slice of each kind of upkeep that is due, and say whether one was a long one."""
+    def tidy(self) -> int:
+        """Do a slice of each kind of upkeep that is due, and say how many streams were indexed."""
+        streams = 0
         if self.receipts.index.backlog() >= 1:
             self.receipts.index.write_slice()
             self._saved = self.progress.number
-        if self.logs.write_streams():
+        if self.logs.is_indexing() and not (streams := self.logs.write_streams()):
             with self._transaction():
                 self.logs.finish()
-            return True
         if self.progress.number - self._saved >= _MAX_UNSAVED_COMMITS:
             self._save()
-        return False
+        return streams
 
     def expire(self, now: float, limit: int) -> bool:
         if not (due := self.receipts.due(now, self._saved, limit)):

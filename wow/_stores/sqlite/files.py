@@ -11,6 +11,7 @@ from typing import Final
 
 from wow._errors import StoreError, StoreLockedError
 from wow._stores.sqlite.checkpoints import PRAGMAS as CHECKPOINT_PRAGMAS
+from wow._stores.sqlite.checkpoints import checkpoint, start_wal_over
 from wow._stores.sqlite.database import Database, damaged
 from wow._stores.sqlite.mark import Mark, logger, sync_directory
 from wow._stores.sqlite.progress import Progress
@@ -23,6 +24,7 @@ from wow._stores.sqlite.schema import (
     STORE_ID,
     TABLES,
 )
+from wow._stores.sqlite.wal import has_more_than
 
 _PRAGMAS: Final[dict[str, int | str]] = {
     "synchronous": 2,  # FULL
@@ -47,6 +49,8 @@ def open_for_writing(path: Path, resources: ExitStack) -> tuple[Database, Mark]:
     _lock(path, resources)
     mark = Mark(path)
     kind = _identify(path, mark)
+    wal = Path(f"{path}-wal")
+    crashed = kind == STORE_ID and wal.exists()
     if kind == STORE_ID:
         # A writer that found a loss would delete the damaged WAL as it closed. A reader keeps it.
         with ExitStack() as reader:
@@ -67,6 +71,14 @@ def open_for_writing(path: Path, resources: ExitStack) -> tuple[Database, Mark]:
         _create(database, TABLES + EVENTS_VIEW)
     for pragma, value in CHECKPOINT_PRAGMAS.items():
         database.set(pragma, value)
+    if crashed and has_more_than(wal, checkpoint(database)):
+        logger.warning(
+            "%s ends in a torn or damaged write, which was cut. No commit up to the high-water "
+            "mark was lost.",
+            wal,
+        )
+    if crashed:
+        start_wal_over(database)
     return database, mark
 
 
@@ -153,6 +165,8 @@ def _identify(path: Path, mark: Mark) -> int | None:
         if mark.number:
             raise mark.lost("it is not a wow store any more")
         raise StoreError(f"{path} is not a wow store, and was left untouched. Name another file.")
+    if version != FORMAT and mark.number:  # a newer wow would have left a newer mark
+        raise damaged(str(path), f"its header gives format {version}, and its mark {FORMAT}")
     if version > FORMAT:
         raise StoreError(
             f"{path} has the newer format {version}, and this version of wow reads format "

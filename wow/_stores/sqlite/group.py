@@ -23,11 +23,11 @@ def _bytes(start: int, length: int) -> str:
     return f"substr(NEW.blob, {_item(start)}, {_item(length)})"
 
 
-APPEND: Final = Procedure(
-    "append_group",
-    "asked, blob, first, records, puts, deletes,"
-    " number, position, expires, checksum, hashes, receipts_checksum, receipts",
-    f"""
+_PARAMETERS: Final = """
+    asked, blob, first, records,
+    number, position, expires, checksum, hashes, receipts_checksum, receipts
+"""
+_RECORDS: Final = f"""
     SELECT RAISE(ROLLBACK, '{ALREADY_ASKED}') WHERE {ANY_INDEXED};
     INSERT INTO commits VALUES (
         NEW.number, NEW.position, NEW.expires, NEW.checksum, NEW.hashes, NEW.receipts_checksum,
@@ -37,6 +37,8 @@ APPEND: Final = Procedure(
         NEW.first + key, {_item(0)}, {_item(1)}, {_item(2)}, CAST({_bytes(4, 5)} AS TEXT),
         {_item(3)}
     FROM json_each(NEW.records);
+"""
+_ROWS: Final = f"""
     INSERT INTO rows SELECT {_item(0)}, {_bytes(1, 2)}, {_item(3)}, CAST({_bytes(4, 5)} AS TEXT)
     FROM json_each(NEW.puts) WHERE true
     ON CONFLICT (space, key) DO UPDATE SET checksum = excluded.checksum, value = excluded.value;
@@ -46,7 +48,10 @@ APPEND: Final = Procedure(
         ON r.space = {_item(0).replace("value", "j.value")}
             AND r.key = {_bytes(1, 2).replace("value", "j.value")}
     );
-    """,
+"""
+_APPEND: Final = Procedure("append", _PARAMETERS, _RECORDS)
+_APPEND_WITH_ROWS: Final = Procedure(
+    "append_with_rows", f"{_PARAMETERS}, puts, deletes", _RECORDS + _ROWS
 )
 
 
@@ -64,10 +69,10 @@ class Group:
         rows: dict[RowKey, bytes | None] = {}
         expires = inf
         for change in changes:
-            log, id = change.program, change.id
+            log, id, events = change.program, change.id, change.events
             id_bytes = id.encode()
-            version = change.version - len(change.events)
-            for body in change.events:
+            version = change.version - len(events)
+            for body in events:
                 position += 1
                 version += 1
                 check = crc32(body, crc32(id_bytes, position)) + version * position + log
@@ -97,7 +102,8 @@ class Group:
         self.hashes = hashes
         self.empty = not (records or entries or rows)
         self._blob, self._entries, self._expires = blob, entries, expires
-        self._puts, self._deletes = self._lay_out(rows) if rows else ("[]", "[]")
+        self.procedure = _APPEND_WITH_ROWS if rows else _APPEND
+        self._rows = self._lay_out(rows) if rows else ()
 
     def _lay_out(self, rows: dict[RowKey, bytes | None]) -> tuple[str, str]:
         blob = self._blob
@@ -114,14 +120,13 @@ class Group:
         return to_json(puts), to_json(deletes)
 
     def arguments(self, number: int, *, ask: bool) -> tuple[object, ...]:
-        """For `APPEND`. With `ask`, it stores nothing if one of the hashes is indexed."""
+        """For `procedure`. With `ask`, it stores nothing if one of the hashes is indexed."""
         hashes = to_json(self.hashes)
         return (
             hashes if ask else "[]",
             self._blob,
             self.first_position,
             to_json(self.records),
-            self._puts,
-            self._deletes,
             *commit_row(number, self.position, self._expires, hashes, self._entries),
+            *self._rows,
         )

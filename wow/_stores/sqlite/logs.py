@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from heapq import nsmallest
 from itertools import chain, islice
 from typing import Final
@@ -33,22 +33,32 @@ class _Tail:
 
     def __init__(self) -> None:
         self.logs: defaultdict[int, list[int]] = defaultdict(list)
-        self.streams: dict[StreamKey, Run] = {}
+        self.streams: defaultdict[int, dict[str, Run]] = defaultdict(dict)  # by log, then by id
         self.size_bytes = 0
 
     def __len__(self) -> int:
         return sum(map(len, self.logs.values()))
 
     def add(self, placed: Iterable[tuple[int, NewRecord]]) -> None:
-        logs, streams, size_bytes = self.logs, self.streams, 0
+        current, size_bytes = None, 0
         for position, (log, id, version, _, _, size) in placed:
-            logs[log].append(position)
+            if log != current:
+                current, positions, streams = log, self.logs[log], self.streams[log]
+            positions.append(position)
             size_bytes += size
-            if run := streams.get((log, id)):
-                run.append(position)
+            if id in streams:
+                streams[id].append(position)
             elif version:
-                streams[log, id] = [version, position]
+                streams[id] = [version, position]
         self.size_bytes += size_bytes
+
+    def runs(self) -> Iterator[tuple[StreamKey, Run]]:
+        """In the index's order. A stream that is erased meanwhile is passed over."""
+        for log in sorted(self.streams):
+            streams = self.streams[log]
+            for id in sorted(streams):
+                if id in streams:
+                    yield (log, id), streams[id]
 
 
 class Logs:
@@ -60,7 +70,7 @@ class Logs:
         self._growing = _Tail()
         self._frozen = _Tail()
         self._frozen_through = progress.indexed
-        self._unwritten: list[StreamKey] = []
+        self._unwritten = self._frozen.runs()
         self._growing.add(
             (position, (log, id, version, 0, 0, size))
             for position, log, id, version, size in records.checked_keys(database, progress.indexed)
@@ -78,25 +88,25 @@ class Logs:
         count = self._progress.position - self._frozen_through
         return max(count / self._tail_limit, self._growing.size_bytes / _TAIL_BYTES)
 
-    def write_streams(self) -> bool:
-        """Index a slice of the streams if any is due, and say whether `finish` is due instead."""
+    def is_indexing(self) -> bool:
+        """Whether a frozen tail is left to index. A full tail is frozen here."""
         if self._frozen_through == self._progress.indexed:
             if self.backlog() < 1:
                 return False
             self._frozen, self._growing = self._growing, _Tail()
             self._frozen_through = self._progress.position
-            self._unwritten = sorted(self._frozen.streams, reverse=True)
-        if not self._unwritten:
-            return True
-        runs: list[tuple[StreamKey, Run]] = []
-        count = 0
-        while self._unwritten and len(runs) < _SLICE_STREAMS and count < _SLICE_POSITIONS:
-            key = self._unwritten.pop()
-            if run := self._frozen.streams.get(key):
-                runs.append((key, run))
-                count += len(run)
+            self._unwritten = self._frozen.runs()
+        return True
+
+    def write_streams(self) -> int:
+        """Index a slice of the frozen streams, and say how many. After none, `finish` is due."""
+        runs, count = [], 0
+        for key, run in islice(self._unwritten, _SLICE_STREAMS):
+            runs.append((key, run))
+            if (count := count + len(run)) >= _SLICE_POSITIONS:
+                break
         stream_index.write(self._database, runs)
-        return False
+        return len(runs)
 
     def finish(self) -> None:
         """Index the frozen tail's logs, and drop it. Progress must be saved along with this."""
@@ -124,7 +134,7 @@ class Logs:
         located = []
         for (log, id, after, limit), (positions, length) in zip(ranges, indexed, strict=True):
             for tail in self._frozen, self._growing:
-                if run := tail.streams.get((log, id)):
+                if run := tail.streams[log].get(id):
                     if run[0] > length + 1:
                         raise self._database.damaged(
                             f"version {length + 1} of {id!r} in log {log} is missing"
@@ -137,8 +147,8 @@ class Logs:
         return located
 
     def stream_ids(self, program: int, after: str, limit: int) -> list[str]:
-        keys = chain(self._frozen.streams, self._growing.streams)
-        ids = {id for log, id in keys if log == program and id > after}
+        recent = chain(self._frozen.streams[program], self._growing.streams[program])
+        ids = {id for id in recent if id > after}
         ids.update(stream_index.next_ids(self._database, program, after, limit))
         return nsmallest(limit, ids)  # code points sort as their UTF-8 does
 
@@ -190,7 +200,7 @@ class Logs:
         self.remove(log, doomed)
         stream_index.remove(self._database, log, id)
         for tail in self._frozen, self._growing:
-            tail.streams.pop((log, id), None)
+            tail.streams[log].pop(id, None)
 
     def verify(self) -> None:
         """Check each record, and that both indexes list the same ones as the table holds."""

@@ -17,6 +17,7 @@ Entry: TypeAlias = tuple[int, str, bytes, Receipt]  # program, id, request, rece
 Found: TypeAlias = dict[RequestKey, tuple[int, Receipt]]
 
 _PURGED_PER_EXPIRED: Final = 3
+_STRIDE_BYTES: Final = 5120  # for more, zlib lets go of the GIL, which is slow to come back
 
 _HEADS: Final = """
     SELECT number, position, expires, hashes, checksum FROM commits WHERE number > ? ORDER BY number
@@ -34,13 +35,19 @@ _entries: Final = msgspec.msgpack.Decoder(list[Entry])
 _hashes: Final = msgspec.json.Decoder(list[int])
 
 
+def _blob_checksum(blob: bytes, value: int) -> int:
+    for start in range(0, len(blob), _STRIDE_BYTES):
+        value = crc32(blob[start : start + _STRIDE_BYTES], value)
+    return value
+
+
 def commit_row(
     number: int, position: int, expires: float, hashes: str, entries: Sequence[Entry]
 ) -> tuple[object, ...]:
     blob = pack(entries)
     expires += 0.0  # as SQLite reads it back: a float, and never a negative zero
     head = checksum(number, position, expires, hashes)
-    return number, position, expires, head, hashes, crc32(blob, number), blob
+    return number, position, expires, head, hashes, _blob_checksum(blob, number), blob
 
 
 def _hash_all(keys: Sequence[RequestKey] | Sequence[Entry]) -> list[int]:
@@ -75,7 +82,7 @@ class Receipts:
     def _load(self, number: int) -> list[Entry]:
         database = self._database
         match database.execute(_LOAD, (number,)).fetchall():
-            case [(bytes(blob), stored)] if crc32(blob, number) == stored:
+            case [(bytes(blob), stored)] if _blob_checksum(blob, number) == stored:
                 return _entries.decode(blob)
             case [] if not database.value("SELECT count(*) FROM expiries WHERE number = ?", number):
                 return []

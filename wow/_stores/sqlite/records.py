@@ -9,7 +9,7 @@ from wow._stores.sqlite.database import SEPARATOR, Database, joined, to_json
 # Log, id, version (0 in a topic), checksum, and where the body starts in a blob and its length.
 NewRecord: TypeAlias = tuple[int, str, int, int, int, int]
 
-MAX_PAGE_RECORDS: Final = 16_384
+MAX_PAGE_RECORDS: Final = 4096  # a commit may have to wait for one page
 
 # A checksum is `crc32(body, crc32(id, position)) + version * position + log`. SQLite can take the
 # last two terms off again and add up the rest, so a read fetches no column of numbers.

@@ -12,7 +12,7 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Final, TypeVar
 
-from wow._errors import StoreError, WowError
+from wow._errors import CorruptStoreError, StoreError, WowError
 from wow._stores.protocol import (
     Change,
     Commit,
@@ -50,6 +50,7 @@ class SQLiteStore:
         self._lock = threading.Lock()
         self._follows = read_only and path is not None
         self._refusal = "it was opened read-only" if read_only else None
+        self._refusal_type = StoreError
         self._contents: Contents | None = None
         self._data_version = None
         self._mark: Mark | None = None
@@ -96,19 +97,21 @@ class SQLiteStore:
         describe: Callable[[str, BaseException], WowError] = explain,
     ) -> T:
         with self._lock:
-            self._check_writable()
+            if self._refusal is not None:
+                raise self._refusal_type(
+                    f"{self._name} takes no writes: {self._refusal}. Nothing was stored."
+                )
             try:
                 return action(self._loaded())
             except BaseException as fault:
+                error = describe(self._name, fault) if isinstance(fault, FAULTS) else fault
                 self._refusal = f"an earlier write failed ({fault}), so it must be opened again"
+                if isinstance(error, CorruptStoreError):
+                    self._refusal_type = CorruptStoreError
                 self._contents = None
-                if isinstance(fault, FAULTS):
-                    raise describe(self._name, fault) from fault
-                raise
-
-    def _check_writable(self) -> None:
-        if self._refusal is not None:
-            raise StoreError(f"{self._name} takes no writes: {self._refusal}. Nothing was stored.")
+                if error is fault:
+                    raise
+                raise error from fault
 
     def commit(self, changes: Sequence[Change], now: float) -> Commit:
         return self._write(lambda contents: contents.commit(changes, now), explain_write)
@@ -117,10 +120,9 @@ class SQLiteStore:
         self._write(self._tidy)
 
     def _tidy(self, contents: Contents) -> None:
-        took_long = contents.tidy()
+        streams = contents.tidy()
         if self._mark is not None:
-            if not took_long:
-                self._checkpoints.tick()
+            self._checkpoints.tick(streams)
             if (now := time.monotonic()) >= self._mark_due:
                 self._mark_due = now + _MARK_INTERVAL_SECONDS
                 self._mark.advance(contents.progress)
