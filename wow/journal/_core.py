@@ -8,7 +8,7 @@ from typing import Literal, TypeVar
 
 import msgspec
 
-from .._errors import ClosedError, StoreError, StoreLockedError
+from .._errors import ClosedError, CorruptStoreError, StoreError, StoreLockedError
 from ._directory import Directory, explaining
 from ._disk import Disk, RealDisk, await_writes
 from ._format import ADD, COMMIT, DELETE, PREPARE, RECORD_HEADER_BYTES, ROLLBACK, UPDATE, Entry
@@ -145,11 +145,13 @@ class BlockingJournal:
         if self._writer is None:
             raise StoreError(f"{self.path} takes no writes: it was opened read-only.")
         if self.failure is not None:
-            raise StoreError(f"nothing was written, since an earlier write failed: {self.failure}")
+            cause = f"an earlier write failed: {self.failure}"
+            raise type(self.failure)(f"nothing was written, since {cause}")
         try:
             return action(self._writer, *arguments)
         except BaseException as error:
-            self.failure = StoreError(
+            kind = CorruptStoreError if isinstance(error, CorruptStoreError) else StoreError
+            self.failure = kind(
                 f"{self.path}: {error}. It takes no more writes. Remove the cause and reopen it."
             )
             if isinstance(error, OSError):

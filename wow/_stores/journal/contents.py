@@ -11,8 +11,8 @@ from wow.journal._core import BlockingJournal
 
 from .blocks import GROUP, MANIFEST, PART, Blocks, Job, encode
 from .log import Extent, Log
-from .receipts import Receipts
-from .runs import Listing, Shape
+from .receipts import Receipts, StoredReceipts
+from .runs import BYTES, Listing, Shape
 from .table import Table
 
 _MANIFEST_ID: Final = 0
@@ -20,10 +20,6 @@ _VERSION_BYTES: Final = 8
 _TAIL_BYTES_AN_ITEM: Final = 512
 _MAX_GARBAGE: Final = 2048  # records
 
-_ROWS: Final = Shape(
-    msgspec.msgpack.Decoder(tuple[list[bytes], list[bytes | None]]),
-    lambda values: sum(map(len, filter(None, values))),
-)
 _STREAMS: Final = Shape(
     msgspec.msgpack.Decoder(tuple[list[bytes], list[list[int] | None]]),
     lambda stretches: 5 * sum(map(len, filter(None, stretches))),
@@ -43,7 +39,7 @@ class Manifest(msgspec.Struct):
     logs: dict[int, list[Extent]] = {}
     streams: dict[int, list[Listing]] = {}
     rows: dict[str, list[Listing]] = {}
-    receipts: list[Listing] = []
+    receipts: StoredReceipts = msgspec.field(default_factory=StoredReceipts)
     # The other records that are older than the manifest: groups to replay, and garbage.
     loose: list[int] = []
 
@@ -84,7 +80,7 @@ class Contents:
         self.streams = {
             number: Table(blocks, _STREAMS, runs) for number, runs in manifest.streams.items()
         }
-        self.rows = {space: Table(blocks, _ROWS, runs) for space, runs in manifest.rows.items()}
+        self.rows = {space: Table(blocks, BYTES, runs) for space, runs in manifest.rows.items()}
         self.receipts = Receipts(blocks, manifest.receipts, tail_limit)
         # By program and id, the stream's positions since the last freeze, which its table shares.
         self._stretches: dict[int, dict[str, list[int]]] = {}
@@ -107,7 +103,7 @@ class Contents:
                     parts.clear()
 
     def tables(self) -> list[Table]:
-        return [*self.streams.values(), *self.rows.values(), self.receipts]
+        return [*self.streams.values(), *self.rows.values(), self.receipts.erased]
 
     def append(self, data: bytes) -> None:
         """Add an encoded group to the journal, to be flushed."""
@@ -170,7 +166,7 @@ class Contents:
     def _apply_rest(self, change: Change, position: int, now: float) -> int:
         for space, key, value in change.rows:
             if (table := self.rows.get(space)) is None:
-                table = self.rows[space] = Table(self.blocks, _ROWS)
+                table = self.rows[space] = Table(self.blocks, BYTES)
             table.recent.values[key] = value
         for number, body in change.records:
             position += 1
@@ -179,8 +175,7 @@ class Contents:
             tail.ids.append(change.id)
             tail.bodies.append(body)
         for request, expires in change.releases:
-            if receipt := self.receipts.live(key := encode(request), now):
-                self.receipts.recent.values[key] = msgspec.structs.replace(receipt, expires=expires)
+            self.receipts.release(encode(request), expires, now)
         return position
 
     def _erase(self, change: Change) -> None:
@@ -233,7 +228,8 @@ class Contents:
 
     @property
     def needs_checkpoint(self) -> bool:
-        return self._tail_weight >= self._tail_limit or len(self.blocks.garbage) > _MAX_GARBAGE
+        weight = max(self._tail_weight, len(self.receipts.recent.values))
+        return weight >= self._tail_limit or len(self.blocks.garbage) > _MAX_GARBAGE
 
     def checkpoint(self) -> Job:
         """Move all that is committed now into blocks. Commits may come between, but no merge."""
@@ -246,22 +242,22 @@ class Contents:
             log.freeze(self.position)
         for table in tables:
             table.freeze()
+        self.receipts.freeze()
         for log in logs:
             yield from log.flush()
         for table in tables:
             yield from table.flush()
+        yield from self.receipts.flush()
         manifest.logs = {number: log.extents() for number, log in self.logs.items()}
         manifest.streams = {number: table.listings() for number, table in self.streams.items()}
         manifest.rows = {space: it.listings() for space, it in self.rows.items() if it.runs}
-        manifest.receipts = self.receipts.frozen_listings()
+        manifest.receipts = self.receipts.stored()
         yield from self._replace_manifest(manifest, folded)
 
     def _replace_manifest(self, manifest: Manifest, folded: list[int]) -> Job:
         journal, blocks = self.journal, self.blocks
         garbage = set(blocks.garbage) - {0}  # 0 stands for what was only in memory
-        unfinished = [run.fences for table in self.tables() for run in table.growing]
-        manifest.loose = [*self._tail_ids, *garbage]
-        manifest.loose += [id for fences in unfinished for id in (*fences.ids, *fences.hash_ids)]
+        manifest.loose = [*self._tail_ids, *blocks.loose()]
         blocks.garbage = [id := blocks.write(manifest)]
         transaction = journal.begin()
         for dead in _MANIFEST_ID, *folded:
@@ -274,13 +270,31 @@ class Contents:
             if not count % 64:
                 yield 512
 
+    def purge(self) -> Job:
+        """Leave in the journal's live records nothing that was removed or replaced."""
+        yield from self.checkpoint()
+        for _ in range(len(self.receipts.batches)):
+            yield from self.receipts.sweep()
+            if self.needs_checkpoint:
+                yield from self.checkpoint()
+            if merge := self.receipts.merge():
+                yield from merge
+        self.receipts.erased.clear()
+        for table in self.tables():
+            yield from table.merge(0)
+        yield from self.checkpoint()
+
     def verify(self) -> None:
         """Read every block, and check that each program's streams cover just its log."""
         for table in self.tables():
             sum(1 for _ in table.scan())
+        if not self.receipts.verify():
+            raise self._wrong_index("the receipts")
         for number, log in self.logs.items():
             held = sum(sum(records.positions) for records, _ in log.after(0))
             if (index := self.streams.get(number)) and held != sum(sum(p) for _, p in index.scan()):
-                raise CorruptStoreError(
-                    f"{self.journal.path}: the index of log {number} is wrong. Restore a backup."
-                )
+                raise self._wrong_index(f"log {number}")
+
+    def _wrong_index(self, subject: str) -> CorruptStoreError:
+        path = self.journal.path
+        return CorruptStoreError(f"{path}: the index of {subject} is wrong. Restore a backup.")

@@ -1,116 +1,217 @@
-"""Receipts, behind a filter that tells most new requests from retries without a search."""
+"""Receipts, in pages in the order in which they came. Each checkpoint adds a batch of pages.
 
-import mmap
-import struct
-from collections.abc import Iterable
-from itertools import combinations, cycle, islice
+Of two receipts under one key the newer counts, and None stands for one that was removed. Space
+comes back from the old end: what still counts in the oldest batch is stored again, and the batch
+is dropped. So dropping a receipt never uncovers an older one.
+"""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
+from itertools import islice
 from math import inf
+from operator import attrgetter
 from typing import Final
-from zlib import crc32
 
 import msgspec
 
-from wow._stores.protocol import Receipt
+from wow._stores.protocol import Receipt, RequestKey
 
 from .blocks import Blocks, Job, encode
-from .runs import Listing, Shape
-from .table import Table
+from .locator import Locator, Shelf, entries_for
+from .runs import BYTES, Listing
+from .table import Recent, Table
 
-_SHAPE: Final = Shape(
-    msgspec.msgpack.Decoder(tuple[list[bytes], list[Receipt | None]]),
-    lambda receipts: sum([len(it.body) for it in receipts if it]) // 4,  # they are seldom read
-    block_keys=512,
-    merge_ratio=8,
-)
-# A key sets three bits in one byte of the filter.
-_BITS: Final = bytes(islice(cycle(map(sum, combinations([1 << n for n in range(8)], 3))), 256))
-_FILTER_BYTES_A_RECEIPT: Final = 4
-_FILTER_GROWTH: Final = 4
-_KEYS_A_STEP: Final = 4096
+_PAGE_RECEIPTS: Final = 512
+_PAGE_BODY_BYTES: Final = 256 * 1024
+_EXPIRY_SAMPLES: Final = 16
+_PAGE: Final = msgspec.msgpack.Decoder(tuple[list[bytes], list[Receipt | None]])
+decode_key: Final = msgspec.msgpack.Decoder(RequestKey).decode
 
 
-class Receipts(Table):
-    def __init__(self, blocks: Blocks, listings: list[Listing], tail_limit: int) -> None:
-        super().__init__(blocks, _SHAPE, listings)
-        self._tail_limit = tail_limit
-        self._filter: mmap.mmap | None = None  # until there is one, every request is searched for
-        self._next_filter: mmap.mmap | None = None
-        self._room = 0
-        self._frozen_horizons: dict[int, float] = {}
+class Batch(msgspec.Struct, array_like=True):
+    pages: list[int]
+    count: int
+    expiries: list[float]  # a sample, in order
+    horizon: float = -inf  # the receipts that expire by this time are gone
+    replaced: int = 0  # by releases
+
+    @property
+    def last(self) -> int:
+        return self.pages[-1]
+
+    @property
+    def waste(self) -> float:
+        """About how many of its receipts no longer count."""
+        expired = bisect_right(self.expiries, self.horizon) / len(self.expiries)
+        return min(self.count, self.replaced + self.count * expired)
+
+
+class StoredReceipts(msgspec.Struct, array_like=True):
+    batches: list[Batch] = []
+    shelves: list[Shelf] = []
+    erased: list[Listing] = []
+
+
+def _owner(program: int, id: str) -> bytes:
+    """What the keys of an id start with."""
+    return encode((program, id, b""))[:-2]
+
+
+class Receipts:
+    def __init__(self, blocks: Blocks, stored: StoredReceipts, tail_limit: int) -> None:
+        self._blocks = blocks
+        self.batches = stored.batches
+        self.locator = Locator(blocks, stored.shelves, 16 * tail_limit)
+        # For an erased id, the last page whose receipts went with it.
+        self.erased = Table(blocks, BYTES, stored.erased)
+        self.recent = Recent()
+        self._frozen = Recent()  # being written by a checkpoint
+        self._frozen_horizons: list[float] = []
+
+    def _in_memory(self) -> dict[bytes, Receipt | None]:
+        return self._frozen.values | self.recent.values
+
+    def _batch(self, page: int) -> Batch:
+        return self.batches[bisect_left(self.batches, page, key=attrgetter("last"))]
+
+    def _newest(self, key: bytes, after: int) -> tuple[int, Receipt | None] | None:
+        """The last page past one that holds the key, or 0 for memory, and what it holds."""
+        for values in self.recent.values, self._frozen.values:
+            if key in values:
+                return 0, values[key]
+        for page in self.locator.pages(key, after):
+            keys, receipts = self._blocks.read(page, _PAGE, keep=True)
+            if key in keys:
+                return page, receipts[keys.index(key)]
+        return None
+
+    def _is_erased(self, key: bytes, page: int) -> bool:
+        if self.erased.is_empty:
+            return False
+        last_page = self.erased.get(_owner(*decode_key(key)[:2]))
+        return last_page is not None and page <= int.from_bytes(last_page)
+
+    def _find(self, key: bytes, now: float) -> tuple[int, Receipt] | None:
+        found = self._newest(key, self.batches[0].pages[0] - 1 if self.batches else 2**32)
+        page, receipt = found or (0, None)
+        if receipt is None or receipt.expires <= now:
+            return None
+        if page and (receipt.expires <= self._batch(page).horizon or self._is_erased(key, page)):
+            return None
+        return page, receipt
 
     def live(self, key: bytes, now: float) -> Receipt | None:
-        receipt: Receipt | None = self.get(key)
-        return receipt if receipt is not None and now < receipt.expires else None
+        return found[1] if (found := self._find(key, now)) else None
 
-    def suspects(self, keys: list[bytes]) -> list[bytes]:
-        """The keys that may have a receipt. All of them are then taken to have one."""
-        self._room -= len(keys)
-        if self._next_filter is not None:
-            _admit(self._next_filter, map(crc32, keys))
-        if (filter := self._filter) is None:
-            return keys
-        size, present = len(filter), []
-        for key in keys:
-            hash = crc32(key)
-            old = filter[slot := hash % size]
-            filter[slot] = new = old | _BITS[hash & 255]
-            if new == old:
-                present.append(key)
-        return present
+    def _counting(
+        self, batch: Batch, page: int, start: int
+    ) -> Iterator[tuple[int, bytes, Receipt]]:
+        """The receipts of a page that still count, each with its place."""
+        rows = enumerate(zip(*self._blocks.read(page, _PAGE), strict=True))
+        for place, (key, receipt) in islice(rows, start, None):
+            is_unexpired = receipt is not None and receipt.expires > batch.horizon
+            if is_unexpired and not self._newest(key, page) and not self._is_erased(key, page):
+                yield place, key, receipt
 
-    @property
-    def needs_filter(self) -> bool:
-        return self._room < 0
+    def scan(self, first_page: int, start: int) -> Iterator[tuple[int, int, bytes, Receipt]]:
+        """Each receipt with its page and place. One that moves meanwhile may come again."""
+        page = 0
+        for batch in self.batches:
+            page = batch.last
+            for id in batch.pages[bisect_left(batch.pages, first_page) :]:
+                rows = self._counting(batch, id, start if id == first_page else 0)
+                yield from ((id, *row) for row in rows)
+        rows_in_memory = enumerate(self._in_memory().items())
+        for place, (key, receipt) in islice(rows_in_memory, start * (page < first_page), None):
+            if receipt is not None:
+                yield page + 1, place, key, receipt
 
-    def build_filter(self) -> Job:
-        """No merge may run meanwhile."""
-        runs, keys = self.runs.copy(), [*self.recent.values, *self.frozen.values]
-        count = sum(run.listing.count for run in runs) + len(keys)
-        capacity = _FILTER_GROWTH * (count + 4 * self._tail_limit)
-        self._room = capacity - count
-        # Unlike a bytearray, this is not zeroed all at once.
-        size = _FILTER_BYTES_A_RECEIPT * capacity | 1
-        self._next_filter = filter = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
-        for start in range(0, len(keys), _KEYS_A_STEP):
-            _admit(filter, map(crc32, keys[start : start + _KEYS_A_STEP]))
-            yield _KEYS_A_STEP // 4
-        for run in runs:
-            for place in range(len(run.fences.ids)):
-                count = len(hashes := run.hashes(place)) // 4
-                _admit(filter, struct.unpack(f">{count}I", hashes))
-                yield count // 4
-        self._filter, self._next_filter = filter, None
+    def release(self, key: bytes, expires: float, now: float) -> None:
+        if found := self._find(key, now):
+            page, receipt = found
+            self.recent.values[key] = Receipt(receipt.body, expires)
+            if page:
+                self._batch(page).replaced += 1
 
     def erase(self, program: int, id: str) -> None:
-        prefix = encode((program, id, b""))[:-2]
-        self.recent.values.update({key: None for key, _ in self.scan(prefix, prefix + b"\xff")})
+        owner = _owner(program, id)
+        for layer in self._frozen, self.recent:
+            for keys, _ in layer.pieces(owner, owner + b"\xff", False):
+                self.recent.values.update(dict.fromkeys(keys))
+        if self.batches:
+            self.erased.recent.values[owner] = self.batches[-1].last.to_bytes(8)
 
     def expired_in_memory(self, now: float) -> list[bytes]:
-        values = self.frozen.values | self.recent.values
-        return [key for key, receipt in values.items() if receipt and receipt.expires <= now]
-
-    @property
-    def is_half_expired(self) -> bool:
-        return any(run.horizon >= run.half_life for run in self.listings())
+        return [key for key, it in self._in_memory().items() if it and it.expires <= now]
 
     def expire(self, now: float) -> None:
         self.recent.values.update(dict.fromkeys(self.expired_in_memory(now)))
-        for run in self.runs + self.growing:
-            run.listing.horizon = max(run.listing.horizon, now)
+        for batch in self.batches:
+            batch.horizon = max(batch.horizon, now)
 
     def freeze(self) -> None:
-        super().freeze()
-        self._frozen_horizons = {run.id: run.horizon for run in self.listings()}
+        self._frozen, self.recent = self.recent, Recent()
+        self._frozen_horizons = [batch.horizon for batch in self.batches]
 
-    def frozen_listings(self) -> list[Listing]:
-        """Without later expiry, since replaying a release must find the receipt that it found."""
-        return [
-            msgspec.structs.replace(run, horizon=self._frozen_horizons.get(run.id, -inf))
-            for run in self.listings()
-        ]
+    def flush(self) -> Job:
+        keys, receipts = list(self._frozen.values), list(self._frozen.values.values())
+        if not keys:
+            return
+        sample = receipts[:: len(keys) // _EXPIRY_SAMPLES + 1]
+        batch = Batch([], len(keys), sorted(it.expires if it else -inf for it in sample))
+        entries: list[int] = []
+        while len(entries) < len(keys):
+            span = slice(len(entries), len(entries) + _PAGE_RECEIPTS)
+            size = sum([len(it.body) for it in receipts[span] if it])
+            if size > _PAGE_BODY_BYTES:
+                count = max(1, len(receipts[span]) * _PAGE_BODY_BYTES // size)
+                span = slice(span.start, span.start + count)
+            batch.pages.append(page := self._blocks.write((keys[span], receipts[span])))
+            entries += entries_for(keys[span], page)
+            yield _PAGE_RECEIPTS // 2
+        yield from self.locator.add(entries)
+        self._blocks.journal.flush()
+        self.batches.append(batch)
+        self._frozen = Recent()
 
+    def stored(self) -> StoredReceipts:
+        """Without expiry since the freeze: a release must find at replay what it found at first."""
+        horizons = zip(self.batches, [*self._frozen_horizons, -inf], strict=False)
+        batches = [msgspec.structs.replace(batch, horizon=it) for batch, it in horizons]
+        return StoredReceipts(batches, self.locator.shelves(), self.erased.listings())
 
-def _admit(filter: mmap.mmap, hashes: Iterable[int]) -> None:
-    size = len(filter)
-    for hash in hashes:
-        filter[hash % size] |= _BITS[hash & 255]
+    @property
+    def needs_sweep(self) -> bool:
+        if not (batches := self.batches):
+            return False
+        waste, count = sum(it.waste for it in batches), sum(it.count for it in batches)
+        return batches[0].waste >= 0.9 * batches[0].count or waste >= 0.5 * count
+
+    def sweep(self) -> Job:
+        """Drop the oldest batch. The next manifest comes after its survivors are stored again."""
+        batch = self.batches[0]
+        for page in batch.pages:
+            survivors = {key: receipt for _, key, receipt in self._counting(batch, page, 0)}
+            self.recent.values.update(survivors)
+            yield _PAGE_RECEIPTS // 2 + 8 * len(survivors)
+        del self.batches[0]
+        self.locator.forget(batch.last)
+        self._blocks.garbage += batch.pages
+
+    def upkeep(self) -> Job | None:
+        """The job that is most worth doing, if any. Only a checkpoint may come between steps."""
+        if self.locator.needs_filter:
+            return self.locator.build_filter([*self._frozen.values, *self.recent.values])
+        return self.merge() or (self.sweep() if self.needs_sweep else None)
+
+    def merge(self) -> Job | None:
+        return self.locator.merge(self.batches[0].pages[0]) if self.batches else None
+
+    def verify(self) -> bool:
+        """Read every page, and say whether the locator leads to all of its keys."""
+        return all(
+            page in self.locator.pages(key, page - 1)
+            for batch in self.batches
+            for page in batch.pages
+            for key in self._blocks.read(page, _PAGE)[0]
+        )

@@ -4,7 +4,6 @@ import struct
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from functools import cached_property
-from math import inf
 from typing import Any, Final, TypeAlias
 from zlib import crc32
 
@@ -14,6 +13,7 @@ from .blocks import BLOCK_BYTES, Blocks, Job, spans
 
 Piece: TypeAlias = tuple[list[bytes], list[Any]]  # keys in order, and values or None if deleted
 
+_BLOCK_KEYS: Final = 256
 _BLOCKS_A_HASH_BLOCK: Final = 32
 
 
@@ -22,9 +22,13 @@ class Shape(msgspec.Struct, frozen=True):
 
     decoder: msgspec.msgpack.Decoder[Any]  # of a piece
     value_bytes: Callable[[list[Any]], int]  # about how much these values take
-    block_keys: int = 256
-    merge_ratio: int = 4  # a run is merged once the newer ones hold this many times its keys
     suffix: int = 0  # how many of a key's last bytes are left out of its hash
+
+
+BYTES: Final = Shape(
+    msgspec.msgpack.Decoder(tuple[list[bytes], list[bytes | None]]),
+    lambda values: sum(map(len, filter(None, values))),
+)
 
 
 class Listing(msgspec.Struct, array_like=True):
@@ -32,8 +36,6 @@ class Listing(msgspec.Struct, array_like=True):
 
     id: int = 0  # of its fences
     count: int = 0
-    horizon: float = -inf  # the receipts that expire by this time are gone
-    half_life: float = inf  # by when about half of its receipts expire
 
 
 class Fences(msgspec.Struct, array_like=True):
@@ -72,18 +74,13 @@ class Run:
         piece: Piece = self._blocks.read(self.fences.ids[place], self._shape.decoder, keep=keep)
         return piece
 
-    def _unexpired(self, values: list[Any]) -> list[Any]:
-        if (horizon := self.listing.horizon) == -inf:
-            return values
-        return [it if it and it.expires > horizon else None for it in values]
-
     def find(self, key: bytes, hash: bytes) -> list[Any]:
         """The key's value alone in a list, or an empty list."""
         lasts = self.fences.lasts
         if (place := bisect_left(lasts, key)) < len(lasts) and hash in self.hashes(place):
             keys, values = self._block(place, keep=True)
             if keys[index := bisect_left(keys, key)] == key:
-                return self._unexpired([values[index]])
+                return [values[index]]
         return []
 
     def pieces(self, start: bytes, stop: bytes | None, reverse: bool) -> Iterator[Piece]:
@@ -99,42 +96,40 @@ class Run:
                     bisect_left(keys, start), None if stop is None else bisect_left(keys, stop)
                 )
                 if piece := keys[span]:
-                    yield piece, self._unexpired(values[span])
+                    yield piece, values[span]
 
     def whole(self) -> Iterator[Piece]:
         """Every piece, leaving the cache to readers."""
         for place in range(len(self.fences.ids)):
             keys, values = self._block(place, keep=False)
-            yield keys.copy(), self._unexpired(values.copy())
+            yield keys.copy(), values.copy()
 
     def write(self, pieces: Iterator[Piece]) -> Job:
         """Fill a new run. It may be read once this has ended, unless its count is 0."""
         blocks, suffix = self._blocks, self._shape.suffix
         fences = self.fences = Fences()
         hashes: list[bytes] = []
-        expiries = []
 
         def write_hashes() -> None:
             fences.hash_ids.append(id := blocks.write(hashes))
             self._hashes[id] = hashes.copy()
             hashes.clear()
 
-        for keys, values in self._cut(pieces):
-            if keys:
-                fences.ids.append(blocks.write((keys, values)))
-                fences.lasts.append(keys[-1])
-                stems = [key[:-suffix] for key in keys] if suffix else keys
-                hashes.append(struct.pack(f">{len(stems)}I", *map(crc32, stems)))
-                if len(hashes) == _BLOCKS_A_HASH_BLOCK:
-                    write_hashes()
-                expiries.append(getattr(values[0], "expires", inf))
-                self.listing.count += len(keys)
-            yield max(len(keys), self._shape.block_keys // 2)
+        with blocks.unlisted(fences.ids), blocks.unlisted(fences.hash_ids):
+            for keys, values in self._cut(pieces):
+                if keys:
+                    fences.ids.append(blocks.write((keys, values)))
+                    fences.lasts.append(keys[-1])
+                    stems = [key[:-suffix] for key in keys] if suffix else keys
+                    hashes.append(struct.pack(f">{len(stems)}I", *map(crc32, stems)))
+                    if len(hashes) == _BLOCKS_A_HASH_BLOCK:
+                        write_hashes()
+                    self.listing.count += len(keys)
+                yield max(len(keys), _BLOCK_KEYS)
         if hashes:
             write_hashes()
         if fences.ids:
             self.listing.id = blocks.write(fences)
-            self.listing.half_life = sorted(expiries)[len(expiries) // 2]
             blocks.journal.flush()
 
     def _cut(self, pieces: Iterator[Piece]) -> Iterator[Piece]:
@@ -149,9 +144,9 @@ class Run:
             if size > BLOCK_BYTES:
                 yield from ((keys[span], values[span]) for span in spans(len(keys), size))
                 keys, values, size = [], [], 0
-            elif len(keys) >= shape.block_keys:
+            elif len(keys) >= _BLOCK_KEYS:
                 yield keys, values
                 keys, values, size = [], [], 0
-            elif len(more_keys) < shape.block_keys // 16:
+            elif len(more_keys) < _BLOCK_KEYS // 16:
                 yield [], []
         yield keys, values

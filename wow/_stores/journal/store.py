@@ -3,6 +3,7 @@
 Readers and the writer share one lock, which the writer does not hold while a commit is synced.
 """
 
+import struct
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -10,9 +11,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Final, TypeVar
 
-import msgspec
-
-from wow._errors import OutcomeUnknown, StoreError
+from wow._errors import CorruptStoreError, OutcomeUnknown, StoreError
 from wow._stores.protocol import (
     PAGE_BYTES,
     Change,
@@ -31,6 +30,8 @@ from wow.journal._snapshot import Snapshot
 
 from .blocks import Job, encode
 from .contents import Contents, Group, fitting, receipt_keys
+from .receipts import Receipts, decode_key
+from .table import Table
 
 T = TypeVar("T")
 
@@ -39,7 +40,7 @@ _FOLLOWING_TRIES: Final = 5
 _EFFORT_A_SLICE: Final = 512
 _LEAST_EFFORT_A_STEP: Final = 64
 _BYTES_AN_EFFORT: Final = 20  # a commit earns upkeep by its size, so that upkeep keeps pace
-_decode_request_key: Final = msgspec.msgpack.Decoder(RequestKey).decode
+_TOKEN: Final = struct.Struct(">QI")  # a page of receipts, and a place in it
 
 
 class JournalStore:
@@ -77,6 +78,7 @@ class JournalStore:
         self._name = str(directory)
         self._follows = read_only
         self._refusal = "it was opened read-only" if read_only else None
+        self._refusal_type = StoreError
         self._lock = threading.Lock()
         self._writing = threading.Lock()
         self._long_task = threading.Lock()  # a backup, a check or a requested compaction
@@ -84,7 +86,7 @@ class JournalStore:
         self._background: Job | None = None
         self._earned_effort = 0
         self._contents = _patiently(load) if read_only else load()
-        self._unsurveyed = self._contents.tables()  # those that may be worth merging
+        self._survey()
 
     def _read(self, action: Callable[[Contents], T]) -> T:
         with self._lock:
@@ -101,13 +103,15 @@ class JournalStore:
     def _write(self, action: Callable[..., T], *arguments: object) -> T:
         with self._writing:
             if self._refusal is not None:
-                raise StoreError(
+                raise self._refusal_type(
                     f"{self._name} takes no writes: {self._refusal}. Nothing was stored."
                 )
             try:
                 return action(*arguments)
             except BaseException as fault:
                 self._refusal = f"an earlier write failed ({fault}), so it must be opened again"
+                if isinstance(fault, CorruptStoreError):
+                    self._refusal_type = CorruptStoreError
                 raise
 
     def _store(self, group: Group, keys: list[bytes]) -> None:
@@ -127,7 +131,8 @@ class JournalStore:
     def _commit(self, changes: Sequence[Change], now: float) -> Commit:
         receipts, keys = self._contents.receipts, receipt_keys(changes)
         with self._lock:
-            found = {key: r for key in receipts.suspects(keys) if (r := receipts.live(key, now))}
+            suspects = receipts.locator.suspects(keys)
+            found = {key: r for key in suspects if (r := receipts.live(key, now))}
         conflicts = _conflicts(changes, found) if found else {}
         if conflicts:
             changes = [change for index, change in enumerate(changes) if index not in conflicts]
@@ -149,18 +154,25 @@ class JournalStore:
                 self._checkpoint = contents.checkpoint()
             if self._checkpoint is not None:
                 self._checkpoint = _advance(self._checkpoint, effort)
-                self._unsurveyed = contents.tables()
+                self._survey()
             else:
                 self._background = _advance(self._background or self._next_job(), effort)
             contents.journal.maintain()
 
+    def _survey(self) -> None:
+        """Upkeep may have become worth doing. Until then, a slice spends no time on looking."""
+        self._unsurveyed: list[Table | Receipts] = [
+            *self._contents.tables(),
+            self._contents.receipts,
+        ]
+
     def _next_job(self) -> Job | None:
-        if self._contents.receipts.needs_filter:
-            return self._contents.receipts.build_filter()
+        if self._contents.receipts.locator.needs_filter:
+            return self._contents.receipts.upkeep()
         while self._unsurveyed:
-            if (start := (table := self._unsurveyed[-1]).merge_start()) is not None:
-                return table.merge(start)
-            self._unsurveyed.pop()
+            if job := self._unsurveyed[0].upkeep():
+                return job
+            del self._unsurveyed[0]
         return None
 
     def expire(self, now: float, limit: int) -> bool:
@@ -168,12 +180,12 @@ class JournalStore:
 
     def _expire(self, now: float) -> bool:
         receipts = self._contents.receipts
-        is_behind = receipts.is_half_expired
-        if not is_behind and (receipts.runs or receipts.expired_in_memory(now)):
+        is_behind = receipts.needs_sweep
+        if not is_behind and (receipts.batches or receipts.expired_in_memory(now)):
             self._store(Group(now=now, expires=True), [])
-        self._unsurveyed = self._contents.tables()
+        self._survey()
         self._tidy()  # an idle store has no commit to drive its upkeep
-        return is_behind or receipts.is_half_expired
+        return is_behind or receipts.needs_sweep
 
     def prune(self, log: int, positions: Sequence[int]) -> None:
         self._write(self._store, Group(prunes=(log, list(positions))), [])
@@ -184,10 +196,9 @@ class JournalStore:
 
     def _compact(self) -> None:
         contents = self._contents
-        self._finish(self._checkpoint, self._background, contents.checkpoint())
+        self._finish(self._checkpoint, self._background, contents.purge())
         self._checkpoint = self._background = None
-        self._finish(*(table.merge(0) for table in contents.tables()))
-        self._finish(contents.checkpoint(), (1 for _ in contents.journal.compacting()))
+        self._finish(1 for _ in contents.journal.compacting())
 
     def _finish(self, *jobs: Job | None) -> None:
         for job in jobs:
@@ -259,9 +270,10 @@ class JournalStore:
     def scan_receipts(
         self, token: bytes, limit: int
     ) -> tuple[list[tuple[RequestKey, Receipt]], bytes | None]:
-        found = self._read(lambda it: list(islice(it.receipts.scan(token), limit + 1)))
-        page = [(_decode_request_key(key), receipt) for key, receipt in found[:limit]]
-        return page, found[limit][0] if len(found) > limit else None
+        start = _TOKEN.unpack(token) if token else (0, 0)
+        found = self._read(lambda it: list(islice(it.receipts.scan(*start), limit + 1)))
+        page = [(decode_key(key), receipt) for _, _, key, receipt in found[:limit]]
+        return page, _TOKEN.pack(*found[limit][:2]) if len(found) > limit else None
 
     @contextmanager
     def _paused(self) -> Iterator[Snapshot]:

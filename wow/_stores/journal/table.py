@@ -6,12 +6,11 @@ from itertools import islice
 from typing import Any, Final
 from zlib import crc32
 
-from .blocks import Blocks, Job
+from .blocks import Blocks, Job, merge_start, sort_in_steps
 from .runs import Listing, Piece, Run, Shape
 
 _PIECE_KEYS: Final = 256
 _WINDOW_KEYS: Final = 512
-_SORT_KEYS: Final = 4096
 
 
 class Recent:
@@ -23,12 +22,7 @@ class Recent:
 
     def sort(self) -> Job:
         """Do in steps what `pieces` would do at once. No key is added meanwhile."""
-        unsorted, keys = list(self.values), []
-        for start in range(0, len(unsorted), _SORT_KEYS):
-            keys += (some := sorted(unsorted[start : start + _SORT_KEYS]))
-            yield len(some) // 4
-        self._keys = sorted(keys)
-        yield len(keys) // 4
+        self._keys = yield from sort_in_steps(list(self.values))
 
     def pieces(self, start: bytes, stop: bytes | None, reverse: bool) -> Iterator[Piece]:
         keys = self._keys
@@ -86,12 +80,16 @@ class Table:
         self._blocks = blocks
         self._shape = shape
         self.runs = [Run(blocks, shape, it) for it in listings]  # oldest first
-        self.growing: list[Run] = []
         self.recent = Recent()
         self.frozen = Recent()  # being written by a checkpoint
 
     def listings(self) -> list[Listing]:
         return [run.listing for run in self.runs]
+
+    @property
+    def is_empty(self) -> bool:
+        """Of deleted keys too."""
+        return not (self.runs or self.recent.values or self.frozen.values)
 
     def get(self, key: bytes) -> Any:
         for values in self.recent.values, self.frozen.values:
@@ -123,14 +121,15 @@ class Table:
             yield from self._write(self.frozen.pieces(b"", None, False), len(self.runs), [])
             self.frozen = Recent()
 
-    def merge_start(self) -> int | None:
-        """The first of the runs that are worth merging into one, if any are."""
-        newer = sum(run.listing.count for run in self.runs)
-        for place, run in enumerate(self.listings()):
-            newer -= run.count
-            if newer >= self._shape.merge_ratio * run.count or run.horizon >= run.half_life:
-                return place
-        return None
+    def upkeep(self) -> Job | None:
+        start = merge_start([run.listing.count for run in self.runs])
+        return None if start is None else self.merge(start)
+
+    def clear(self) -> None:
+        """No job may be under way."""
+        for run in self.runs:
+            self._blocks.garbage += run.record_ids()
+        self.runs, self.recent = [], Recent()
 
     def merge(self, start: int) -> Job:
         old = self.runs[start:]
@@ -138,10 +137,8 @@ class Table:
 
     def _write(self, pieces: Iterator[Piece], place: int, old: list[Run]) -> Job:
         run = Run(self._blocks, self._shape, Listing())
-        self.growing.append(run)
         # Under the oldest run there is nothing left for a None to hide.
         yield from run.write(pieces if place else map(_without_deleted, pieces))
-        self.growing.remove(run)
         self.runs[place : place + len(old)] = [run] if run.listing.count else []
         for gone in old:
             self._blocks.garbage += gone.record_ids()
