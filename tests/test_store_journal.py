@@ -3,11 +3,12 @@ from collections import defaultdict
 from functools import partial
 from pathlib import Path
 
+import pytest
 import test_store_model as model
 from hypothesis import strategies as st
-from hypothesis.stateful import initialize, rule
+from hypothesis.stateful import initialize, invariant, rule
 
-from wow._stores.journal import JournalStore
+from wow._stores.journal import JournalStore, blocks, locator, receipts, runs, table
 from wow_testing.disk import FakeDisk
 from wow_testing.store_contract import StoreContract
 
@@ -22,9 +23,25 @@ class TestJournalCheckpointingAtOnce(StoreContract):
         return JournalStore(location, tail_limit=3, segment_bytes=256 * 1024)
 
 
+# So small that a few changes fill many blocks, and each job takes many steps.
+TINY = [
+    (blocks, "BLOCK_BYTES", 100),
+    (blocks, "_SORT_KEYS", 2),
+    (locator, "_BLOCK_ENTRIES", 2),
+    (receipts, "_PAGE_RECEIPTS", 2),
+    (runs, "_BLOCK_KEYS", 2),
+    (runs, "_BLOCKS_A_HASH_BLOCK", 2),
+    (table, "_PIECE_KEYS", 2),
+    (table, "_WINDOW_KEYS", 4),
+]
+
+
 class JournalAndModel(model.StoreAndModel):
     @initialize(tail_limit=st.sampled_from([1, 4, 100]))
     def open(self, tail_limit):
+        self.patch = pytest.MonkeyPatch()
+        for constant in TINY:
+            self.patch.setattr(*constant)
         self.directory, self.disk = tempfile.TemporaryDirectory(), FakeDisk()
         self.opener = partial(
             JournalStore, Path("/s"), disk=self.disk, tail_limit=tail_limit, segment_bytes=1024
@@ -32,6 +49,17 @@ class JournalAndModel(model.StoreAndModel):
         self.store, self.follower = self.opener(), self.opener(read_only=True)
         self.logs, self.rows, self.receipts = defaultdict(list), {}, {}
         self.now = self.serial = 0
+
+    def teardown(self):
+        try:
+            super().teardown()
+        finally:
+            if hasattr(self, "patch"):
+                self.patch.undo()
+
+    @invariant()
+    def upkeep_goes_on(self):
+        self.store.tidy()
 
     @rule()
     def reopen(self):

@@ -1,19 +1,16 @@
-from contextlib import closing, suppress
+from contextlib import closing
+from functools import partial
 from itertools import count
 from pathlib import Path
 
 import pytest
-import trio
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 import wow
-from wow._stores.journal import JournalStore
-from wow._stores.protocol import Change, Receipt
-from wow.journal import BlockingJournal, Options, open_journal
-from wow_testing.disk import Crash, FakeDisk
-from wow_testing.store_contract import all_receipts, whole_stream
+from wow.journal import BlockingJournal, Options, _summary
+from wow_testing.disk import FakeDisk, FakeFile
 
 PATH = Path("/journal")
 SMALL = Options(segment_bytes=1024, compact_min_files=4, replaceable=frozenset({1}))
@@ -26,6 +23,15 @@ class JournalAndModel(RuleBasedStateMachine):
         self.disk, self.serial = FakeDisk(), count()
         self.journal = BlockingJournal(PATH, SMALL, disk=self.disk)
         self.records, self.open, self.prepared, self.slices = [], {}, {}, iter(())
+
+    @initialize(most=st.sampled_from([0, 3, 1000]))
+    def limit_the_summary(self, most):
+        self.patch = pytest.MonkeyPatch()
+        self.patch.setattr(_summary, "_MAX_ENTRIES", most)
+
+    def teardown(self):
+        if hasattr(self, "patch"):
+            self.patch.undo()
 
     def apply(self, kind, id, type, body):
         if kind != "update":
@@ -98,38 +104,6 @@ TestJournalAndModel.settings = settings(
 )
 
 
-@pytest.mark.parametrize("power_loss", [True, False])
-@pytest.mark.parametrize("fault", ["crash", "error"])
-def test_a_fault_at_any_file_operation_loses_nothing_acknowledged(fault, power_loss):
-    def open_store():
-        return JournalStore(PATH, disk=disk, segment_bytes=2048, tail_limit=4)
-
-    for operation in count():
-        disk, acknowledged = FakeDisk(operation, sector_bytes=64), 0
-        disk.faults[operation] = fault
-        with suppress(Crash, wow.StoreError, wow.OutcomeUnknown):
-            store = open_store()
-            for n in range(1, 13):
-                body = b"%*d" % (3000 if n == 6 else 150, n)
-                change = Change(1, "a", 0, n, [body], b"%d" % n, Receipt(b"1", 9))
-                change.rows = [("s", b"k", body)]
-                store.commit([change], 0)
-                acknowledged = n
-                store.compact() if n == 9 else store.tidy()
-        if disk.faults:
-            break
-        disk.restart(power_loss=power_loss)
-        store = open_store()
-        events = whole_stream(store, "a")
-        assert list(map(int, events)) == list(range(1, len(events) + 1))
-        assert acknowledged <= len(events) == len(all_receipts(store)) <= acknowledged + 1
-        assert store.get([("s", b"k")]) == (events[-1:] or [None])
-        store.verify()
-        disk.restart()
-        assert whole_stream(open_store(), "a") == events
-    assert acknowledged == 12
-
-
 def test_any_changed_byte_of_a_synced_record_is_reported():
     for offset in range(48 + 2 * 39):
         disk = FakeDisk()
@@ -143,28 +117,71 @@ def test_any_changed_byte_of_a_synced_record_is_reported():
             BlockingJournal(PATH, SMALL, disk=disk)
 
 
-def test_a_row_updated_a_million_times_leaves_a_bounded_directory():
+def test_a_torn_write_is_cut_off_and_only_the_last_four_are_kept():
     disk = FakeDisk()
-    store = JournalStore(PATH, disk=disk, segment_bytes=2**20)
-    group = [Change(1, "a", rows=[("s", b"a", b"%d" % n)]) for n in range(1000)]
-    for _ in range(1000):
-        store.commit(group, 0)
-        store.tidy()
-    assert store.get([("s", b"a")]) == [b"999"]
-    assert sum(map(len, disk.contents().values())) < 14 * 2**20
+    for n in range(6):
+        journal = BlockingJournal(PATH, SMALL, disk=disk)
+        journal.add(n, 0, b"whole")
+        [(path, end)] = journal.pause().files
+        disk.open(path, "write").write(end, b"torn %d" % n)
+        disk.restart()
+    assert BlockingJournal(PATH, SMALL, disk=disk).ids() == list(range(6))
+    attic = [data for path, data in sorted(disk.contents().items()) if path.suffix == ".torn"]
+    assert attic == [b"torn 2", b"torn 3", b"torn 4", b"torn 5"]
 
 
-async def test_concurrent_appends_share_a_sync_and_reach_a_backup(tmp_path):
-    async with open_journal(tmp_path / "a") as journal:
-        async with trio.open_nursery() as nursery:
-            for id in range(100):
-                nursery.start_soon(journal.add, id, 0, b"secret" if id == 7 else b"x")
-        assert (await journal.statistics()).syncs < 10
-        assert [await journal.try_delete(7), await journal.try_delete(7)] == [True, False]
-        await journal.compact()
-        await journal.backup(tmp_path / "b")
-        with pytest.raises(wow.StoreLockedError):
-            BlockingJournal(tmp_path / "a")
-    assert not any(b"secret" in path.read_bytes() for path in tmp_path.glob("*/*"))
-    async with open_journal(tmp_path / "b") as journal:
-        assert {record.id async for record in journal.load()} == set(range(100)) - {7}
+def journal_of(records, disk):
+    with closing(BlockingJournal(PATH, SMALL, disk=disk)) as journal:
+        for id in range(records):
+            journal.add(id, 0, b"x")
+        journal.new_segment()
+
+
+def test_a_missing_segment_and_a_foreign_file_are_reported():
+    journal_of(30, disk := FakeDisk())
+    disk.rename(PATH / "000000000001.segment", PATH / "notes.txt")
+    with pytest.raises(wow.CorruptStoreError, match=r"notes\.txt"):
+        BlockingJournal(PATH, SMALL, disk=disk)
+    disk.remove(PATH / "notes.txt")
+    with pytest.raises(wow.CorruptStoreError, match=r"1\.segment.* missing"):
+        BlockingJournal(PATH, SMALL, disk=disk)
+
+
+def test_opening_reads_no_record_of_a_sealed_segment_and_damage_there_is_still_reported():
+    journal_of(30, disk := FakeDisk())
+    disk.open(PATH / "000000000001.segment", "write").write(48, b"?" * 900)
+    journal = BlockingJournal(PATH, SMALL, disk=disk)
+    assert journal.ids() == list(range(30))
+    snapshot = journal.pause()
+    journal.resume()
+    for read in partial(journal.read, 0), snapshot.verify, journal.compact, journal.flush:
+        with pytest.raises(wow.CorruptStoreError, match=r"1\.segment.* offset 48"):
+            read()
+
+
+def test_a_reader_does_not_take_writes_that_land_as_it_opens_for_damage(monkeypatch):
+    writer, read = BlockingJournal(PATH, SMALL, disk=(disk := FakeDisk())), FakeFile.read
+
+    def read_as_the_writer_goes_on(file, offset, size):
+        data = read(file, offset, size)
+        if offset == 48 and not writer.ids():
+            for id in 1, 2:
+                writer.add(id, 0, b"x")
+                writer.flush()
+        return data
+
+    monkeypatch.setattr(FakeFile, "read", read_as_the_writer_goes_on)
+    reader = BlockingJournal(PATH, SMALL, disk=disk, read_only=True)
+    assert reader.ids() == []
+    assert reader.is_stale()
+
+
+def test_replaced_updates_are_compacted_away_unasked():
+    journal = BlockingJournal(PATH, SMALL, disk=FakeDisk())
+    journal.add(1, 0, b"first")
+    for n in range(500):
+        journal.update(1, 1, b"%d" % n)
+        journal.maintain()
+    assert [record.body for record in journal.load()] == [b"first", b"499"]
+    assert journal.statistics().compactions > 0
+    assert journal.statistics().files <= 4

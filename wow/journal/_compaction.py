@@ -7,7 +7,7 @@ from typing import Final
 from ._appender import Appender
 from ._directory import SLICE_BYTES, Directory
 from ._format import RECORD_HEADER_BYTES, SEGMENT_HEADER_BYTES, Entry, Segment
-from ._index import Index, with_transactions
+from ._index import Index
 
 _REPLACED_PER_ADD: Final = 10
 _RECORDS_IN_A_SLICE: Final = 256
@@ -49,11 +49,14 @@ def compact(
     Whatever has happened to those records since is in later segments, which replay over the
     copies just as they did over the originals.
     """
+    entries, transactions = needed
+    committed = len(entries) - len(transactions)
+    numbered = zip(entries, [0] * committed + transactions, strict=True)
     outputs: list[Segment] = []
     copies: list[Entry] = []
     appender: Appender | None = None
     with ExitStack() as output:
-        for count, (entry, transaction) in enumerate(with_transactions(*needed), 1):
+        for count, (entry, transaction) in enumerate(numbered, 1):
             body = directory.read_body(entry)
             if appender is None or not appender.fits(body):
                 if appender is not None:
@@ -74,7 +77,6 @@ def compact(
     yield
 
     # The copies are synced, so reading may move to them even if the commit then fails.
-    entries, transactions = needed
     undecided = {entry for it in index.transactions.values() for entry in it.entries}
     for entry, copy in zip(entries, copies, strict=True):
         entry.segment, entry.offset = copy.segment, copy.offset
@@ -86,7 +88,7 @@ def compact(
         if not source_ids.isdisjoint(segment.outlives):
             segment.outlives.update(it.id for it in outputs)
     # A delete that was copied as part of a transaction must outlive the copy of what it deletes.
-    for segment in {entry.segment for entry in entries[len(entries) - len(transactions) :]}:
+    for segment in {entry.segment for entry in entries[committed:]}:
         segment.outlives.update(it.id for it in outputs)
     commit(outputs + later)
     for segment in sources:

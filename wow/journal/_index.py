@@ -1,11 +1,8 @@
 """Which records are live. Appending and recovery both go through `Index.apply`; it does no I/O."""
 
-from collections.abc import Iterator
-from itertools import chain, repeat
-
 import msgspec
 
-from ._format import ADD, COMMIT, DELETE, PREPARE, ROLLBACK, UPDATE, Entry
+from ._format import ADD, COMMIT, DELETE, PREPARE, RECORD_HEADER_BYTES, ROLLBACK, UPDATE, Entry
 
 
 class Undecided(msgspec.Struct):
@@ -90,8 +87,15 @@ class Index:
             transactions += [number] * len(undecided.entries)
         return entries, transactions
 
-
-def with_transactions(entries: list[Entry], transactions: list[int]) -> Iterator[tuple[Entry, int]]:
-    """Pair up what `Index.needed` gave."""
-    committed = repeat(0, len(entries) - len(transactions))
-    return zip(entries, chain(committed, transactions), strict=True)
+    def restore(self, entries: list[Entry], transactions: list[int]) -> None:
+        """Fill an empty index from what `needed` gave."""
+        committed = len(entries) - len(transactions)
+        self.live = dict.fromkeys(entries[:committed])
+        for entry in self.live:
+            entry.segment.live_bytes += RECORD_HEADER_BYTES + entry.length
+            if entry.kind == ADD:
+                self.records[entry.id] = [entry]
+            else:
+                self.records[entry.id].append(entry)
+        for entry, transaction in zip(entries[committed:], transactions, strict=True):
+            self.apply(entry, transaction)

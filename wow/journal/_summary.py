@@ -8,7 +8,7 @@ from typing import Final
 import msgspec
 
 from ._format import Entry, Segment
-from ._index import Index, with_transactions
+from ._index import Index
 
 # Each new segment writes the summary again, which past this size would hold up appends.
 _MAX_ENTRIES: Final = 2**17
@@ -56,5 +56,4 @@ def restore(index: Index, segments: list[Segment], data: bytes) -> None:
         segment.outlives = set(outlives)
     homes = map({segment.id: segment for segment in segments}.__getitem__, it.file_ids)
     entries = map(Entry, homes, it.offsets, it.lengths, it.kinds, it.types, it.ids)
-    for entry, transaction in with_transactions(list(entries), it.transactions):
-        index.apply(entry, transaction)
+    index.restore(list(entries), it.transactions)

@@ -82,14 +82,21 @@ class Blocks:
             self.journal.update(self.last_id, BLOCK, part)
         return self.last_id
 
+    def _data(self, id: int) -> bytes:
+        if not (data := b"".join([record.body or b"" for record in self.journal.read(id)])):
+            raise CorruptStoreError(f"{self.journal.path} lacks record {id}. Restore a backup.")
+        return data
+
+    def may_hold(self, id: int, key: bytes) -> bool:
+        """Much cheaper than decoding the block to find that it does not."""
+        return id in self._cache or key in self._data(id)
+
     def read(self, id: int, decoder: msgspec.msgpack.Decoder[Any], *, keep: bool = False) -> Any:
         """With `keep`, the value is likely to be wanted again, and so is cached."""
         if id in self._cache:
             self._cache.move_to_end(id)
             return self._cache[id][0]
-        if not (data := b"".join([record.body or b"" for record in self.journal.read(id)])):
-            raise CorruptStoreError(f"{self.journal.path} lacks record {id}. Restore a backup.")
-        value = decoder.decode(data)
+        value = decoder.decode(data := self._data(id))
         if keep:
             self._cache[id] = value, len(data)
             self._cached_bytes += len(data)

@@ -80,9 +80,10 @@ class Receipts:
             if key in values:
                 return 0, values[key]
         for page in self.locator.pages(key, after):
-            keys, receipts = self._blocks.read(page, _PAGE, keep=True)
-            if key in keys:
-                return page, receipts[keys.index(key)]
+            if self._blocks.may_hold(page, key):
+                keys, receipts = self._blocks.read(page, _PAGE, keep=True)
+                if key in keys:
+                    return page, receipts[keys.index(key)]
         return None
 
     def _is_erased(self, key: bytes, page: int) -> bool:
