@@ -37,6 +37,13 @@ def _chosen_seeds(config: pytest.Config) -> range | None:
     return range(first, first + count)
 
 
+def _address_of(item: pytest.Item) -> str:
+    """What selects the test from where pytest was started, which may not be its root."""
+    path, start = item.path, item.config.invocation_params.dir
+    path = path.relative_to(start) if path.is_relative_to(start) else path
+    return f"{path}::{item.nodeid.partition('::')[2]}"
+
+
 @pytest.fixture
 async def wow_runtime() -> AsyncIterator["wow.Runtime"]:
     """A runtime on a `memory:` store, on the clock that the test asks for."""
@@ -57,8 +64,7 @@ def wow_store(tmp_path: Path) -> Path:
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, None]:
     owed: list[OwedCheck] = []
     token = OWED.set(owed)
-    test = item.config.cwd_relative_nodeid(item.nodeid)
-    choice = CHOICE.set(Choice(test, _chosen_seeds(item.config)))
+    choice = CHOICE.set(Choice(_address_of(item), _chosen_seeds(item.config)))
     result = yield
     CHOICE.reset(choice)
     OWED.reset(token)

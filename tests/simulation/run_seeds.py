@@ -1,6 +1,7 @@
 """Run any number of seeds: python tests/simulation/run_seeds.py --seeds 100000 --processes 2"""
 
 import argparse
+import gc
 import signal
 import sys
 import time
@@ -48,7 +49,8 @@ def run_chunk(name, seeds):
 def run_many(name, seeds, processes):
     chunks = [seeds[start : start + CHUNK] for start in range(0, len(seeds), CHUNK)]
     failed, totals, started = 0, Counter(), time.monotonic()
-    with ProcessPoolExecutor(processes) as pool:
+    # Unfrozen, every module would be walked by each full collection.
+    with ProcessPoolExecutor(processes, initializer=gc.freeze) as pool:
         for failures, counts in pool.map(partial(run_chunk, name), chunks):
             failed += len(failures)
             totals += counts

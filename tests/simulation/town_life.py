@@ -27,7 +27,7 @@ OPTIONS = {
     "drain": [0, 0.02, 10, 10],
     "max_in_flight": [3, 65536, 65536, 65536],
     "keep_receipts": [0.05, 604_800, 604_800],  # Callers keep theirs; sends and sagas must cope.
-    "sweep": [math.inf, math.inf, 3600],
+    "sweep": [math.inf, math.inf, 0.25, 3600],
     "retry": [0.25],
     "partitions": [1, 4],
 }
@@ -42,6 +42,9 @@ class Part:
 
     async def act(self, runtime):
         pass
+
+    async def straggle(self):
+        """Begins, outside the app, as the first run's app returns."""
 
     async def finish(self):
         pass
@@ -129,9 +132,27 @@ class Callers(Part):
                 send = partial(send, within=patience)
             else:
                 scope.relative_deadline = patience
-            self.answers[move.tag] = (await send()).version
+            try:
+                self.answers[move.tag] = (await send()).version
+            except wow.StoreError:
+                self.never.add(move.tag)
+                raise
             return
         self.never.add(move.tag)
+
+    async def straggle(self):
+        async def send_into_the_drain(place):
+            move = Move(next(self.tags), self.random.randint(1, 5))
+            try:
+                self.answers[move.tag] = (await self.handles[place[0]].send(place[1], move)).version
+            except wow.OutcomeUnknown:
+                pass
+            except (wow.ClosedError, wow.Withdrawn, wow.Busy, wow.StoreError):
+                self.never.add(move.tag)
+
+        async with trio.open_nursery() as nursery:
+            for place in self.random.choices(self.places, k=3):
+                nursery.start_soon(send_into_the_drain, place)
 
     async def read(self, place):
         await self.pause()
@@ -141,6 +162,9 @@ class Callers(Part):
             self.readings.append((place, await handle.read(id)))
         newest = max((it for it in known if isinstance(it, int)), default=0)
         assert await handle.version(id) >= newest, "a read missed an answered write"
+        for match in (await self.handles["account"].query("balance")).matches:
+            assert match.value == match.state, "a query's state does not match its index"
+            self.readings.append((("account", match.id), match.state))
 
     async def pipe(self, place):
         moves = [Move(next(self.tags), 1) for _ in range(3)]
@@ -443,7 +467,7 @@ async def audit_accounts(simulation, runtime):
 async def a_day_in_town(simulation):
     random = simulation.random
     options = {name: random.choice(values) for name, values in OPTIONS.items()}
-    chosen = random.sample(PARTS, random.choices([1, 2, 3, 5], [55, 35, 7, 3])[0])
+    chosen = random.sample(PARTS, random.choices([1, 2, 3, 5], [72, 23, 3, 2])[0])
     parts = [part(simulation) for part in PARTS if part in chosen]
     simulation.note(f"{[type(part).__name__ for part in parts]} with {options}")
 
@@ -453,6 +477,10 @@ async def a_day_in_town(simulation):
         async with trio.open_nursery() as nursery:
             for part in parts:
                 nursery.start_soon(part.act, runtime)
+        for part in parts:
+            outside.start_soon(part.straggle)
+        for _ in range(3):
+            await trio.lowlevel.checkpoint()
 
     async def finish_and_audit(runtime):
         for part in parts:
@@ -463,7 +491,8 @@ async def a_day_in_town(simulation):
         for part in parts:
             await part.audit(books)
 
-    await simulation.run(act, **options)
+    async with trio.open_nursery() as outside:
+        await simulation.run(act, **options)
     await trio.sleep(random.choice([0, 0, 30 * 86400]))
     if any(isinstance(part, Jobs) and part.new is town.RENAMED_JOB for part in parts):
         options["renames"] = {"job": "task"}

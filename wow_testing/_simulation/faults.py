@@ -115,4 +115,4 @@ class Dice:
         """Whole milliseconds, with every order of magnitude as likely as the next."""
         if longest < 0.001:
             return 0
-        return math.floor((longest * 1000) ** self._random.random()) / 1000
+        return math.floor(math.pow(longest * 1000, self._random.random())) / 1000

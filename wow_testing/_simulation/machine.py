@@ -127,6 +127,14 @@ class _NotingStore(JournalStore):
     timeline: Timeline
 
     def commit(self, changes: Sequence[Change], now: float) -> Commit:
-        commit = super().commit(changes, now)
-        self.timeline.note_commit(self, changes, commit)
+        lines = self.timeline.describe(self, changes)
+        try:
+            commit = super().commit(changes, now)
+        except BaseException:
+            for line in lines.values():
+                self.timeline.note("commit %s (cut short, and perhaps stored)", line)
+            raise
+        for index, line in lines.items():
+            is_stored = index not in commit.conflicts
+            self.timeline.note("commit %s" if is_stored else "undo %s (met a receipt)", line)
         return commit

@@ -11,7 +11,7 @@ import trio
 from wow._model.records import Envelope
 from wow._runtime.layout import Spaces, decode_head
 from wow._runtime.names import read_names
-from wow._stores.protocol import Change, Commit, Store
+from wow._stores.protocol import Change, Store
 
 _MAX_LINE_CHARS: Final = 240
 _FIRST_LINES: Final = 40
@@ -37,15 +37,16 @@ class Timeline(logging.Handler):
         if self._is_kept:
             self.lines.append(f"{trio.current_time():11.3f} s  {printable(format % arguments)}")
 
-    def note_commit(self, store: Store, changes: Sequence[Change], commit: Commit) -> None:
+    def describe(self, store: Store, changes: Sequence[Change]) -> dict[int, str]:
+        """A line for each change of an id, by its index in the group."""
         if not self._is_kept:
-            return
+            return {}
         names = {it.number: name for name, it in read_names(store).programs.items()}
-        for index, change in enumerate(changes):
-            if change.program in names:
-                what = "sent back by an earlier try's receipt"
-                what = what if index in commit.conflicts else _describe(change)
-                self.note("commit %s %r: %s", names[change.program], change.id, what)
+        return {
+            index: f"{names[change.program]} {change.id!r}: {_describe(change)}"
+            for index, change in enumerate(changes)
+            if change.program in names
+        }
 
     def emit(self, record: logging.LogRecord) -> None:
         if self._is_kept:

@@ -1,5 +1,6 @@
 """Noticing that a run will never finish, saying where it waits, and ending it."""
 
+import math
 from collections.abc import Iterator
 from typing import Final
 
@@ -8,7 +9,8 @@ import trio
 from trio.lowlevel import Task
 
 _LIBRARIES: Final = ("trio", "wow", "wow_testing", "contextlib")
-_TURNS_TO_JUMP: Final = 8  # more than a mock clock needs to reach any deadline
+_LOOK_EVERY: Final = 64
+_PATIENCE_TURNS: Final = 4  # A task in `wait_all_tasks_blocked` wakes a turn after all is quiet.
 
 
 class Stuck(AssertionError):
@@ -24,13 +26,14 @@ class Watchdog(trio.abc.Instrument):
         self._turns = 0
         self._idle_turns = 0
 
-    def task_scheduled(self, task: Task) -> None:
-        self._idle_turns = 0
-
     def before_io_wait(self, timeout: float) -> None:
         self._turns += 1
-        self._idle_turns += 1
-        is_idle = self._idle_turns > _TURNS_TO_JUMP
+        if self._turns % _LOOK_EVERY and not self._idle_turns:
+            return
+        trio_now = trio.lowlevel.current_statistics()
+        is_quiet = not trio_now.tasks_runnable and trio_now.seconds_to_next_deadline == math.inf
+        self._idle_turns = self._idle_turns + 1 if is_quiet else 0
+        is_idle = self._idle_turns > _PATIENCE_TURNS
         if self.task is None or not (is_idle or self._turns > self._max_turns):
             return
         if self.verdict is None:
