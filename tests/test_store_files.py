@@ -225,11 +225,12 @@ store.close()
         assert len(whole_stream(store, "a")) - answered in (0, 1)
 
 
-def test_a_crash_loses_nothing(path):
+def test_a_crash_loses_nothing(path, caplog):
     crash_after_filling(path)
     for read_only in True, False:
         with opened(path, read_only=read_only) as store:
             assert len(whole_stream(store, "a")) == 5
+    assert not caplog.records
 
 
 @pytest.mark.parametrize(
@@ -352,12 +353,69 @@ def test_verify_finds_other_edits(path, statement):
         store.verify()
 
 
+def test_no_other_connection_can_delete_a_row(path):
+    with opened(path) as store:
+        fill(store)
+    for statement in "DELETE FROM rows", "DELETE FROM rows WHERE rowid = 3":
+        with pytest.raises(sqlite3.OperationalError, match="only_wow_may_delete_rows"):
+            edit(path, statement)
+    edit(path, "DROP TRIGGER row_guard; DELETE FROM rows WHERE rowid = 3")
+    with pytest.raises(CorruptStoreError, match="row_guard"):
+        SQLiteStore(path)
+
+
+@pytest.mark.parametrize("table", ["young_requests", "old_requests"])
+@pytest.mark.parametrize(
+    "statement",
+    ["DELETE FROM {0}", "UPDATE {0} SET hash = hash + 1", "UPDATE {0} SET number = number + 1"],
+)
+def test_a_retry_is_not_applied_again_past_a_damaged_request_index(path, table, statement):
+    with opened(path, tail_limit=1) as store:
+        fill(store, last=40)
+    edit(path, f"{statement.format(table)} WHERE hash = (SELECT min(hash) FROM {table})")
+    with opened(path) as store:
+        with pytest.raises(CorruptStoreError, match="request index"):
+            store.commit([event("a", 41, b"%d" % n) for n in range(1, 41)], 0)
+        with pytest.raises(CorruptStoreError, match="earlier write failed"):
+            store.commit([event("b", 41)], 0)
+        assert len(whole_stream(store, "a")) == 40
+
+
+def test_a_wal_that_was_copied_into_the_file_is_not_laid_over_it_again(path):
+    code = """
+store = SQLiteStore(path)
+for n in range(1, 9):  # the first checkpoint follows the last
+    rows = [("s", b"k", b"%d" % n)]
+    store.commit([Change(1, "a", version=n, events=[b"[%d]" % n], rows=rows)], 0)
+    store.tidy()
+os._exit(0)
+"""
+    in_another_process(path, code)
+    wal = Path(f"{path}-wal")
+    wal.write_bytes(wal.read_bytes().replace(b"[5]", b"[0]"))
+    with opened(path) as store:
+        assert (len(whole_stream(store, "a")), store.get([("s", b"k")])) == (8, [b"8"])
+
+
+def test_damage_past_the_mark_is_cut_with_a_warning(path, caplog):
+    crash_after_filling(path)
+    Path(f"{path}-mark").unlink()
+    wal = Path(f"{path}-wal")
+    wal.write_bytes(wal.read_bytes().replace(b"[5]", b"[0]"))
+    for _ in range(2):
+        with opened(path) as store:
+            assert len(whole_stream(store, "a")) == 4
+    assert caplog.text.count("torn or damaged write") == 1
+
+
 def test_a_changed_byte_is_reported_or_changes_nothing(path):
     reads = [
         lambda store: [whole_stream(store, id) for id in "ab"],
         lambda store: whole_log(store, PROGRAM),
         lambda store: store.get([("s", b"key %d" % n) for n in range(32)]),
         lambda store: store.scan("s", b"key 2", b"key 5", 100),
+        lambda store: store.receipts([(PROGRAM, "a", b"%d" % n) for n in range(32)], 0),
+        lambda store: (store.stream_ids(PROGRAM, "", 9), store.count_log(PROGRAM, 3)),
         all_receipts,
     ]
     with opened(path, tail_limit=16) as store:
@@ -366,14 +424,19 @@ def test_a_changed_byte_is_reported_or_changes_nothing(path):
     content = path.read_bytes()
     chance = random.Random(0)
     reported = 0
-    for offset in chance.sample([at for at, byte in enumerate(content) if byte], 600):
+    used = chance.sample([at for at, byte in enumerate(content) if byte], 400)
+    flips = [(at, 1 << chance.randrange(8)) for at in used]
+    # A page's count of entries, made smaller, hides entries and breaks no checksum.
+    counts = range(4096 + 4, len(content), 4096)
+    flips += [(at, content[at] ^ content[at] - 1) for at in counts if content[at]]
+    for offset, bits in flips:
         changed = bytearray(content)
-        changed[offset] ^= 1 << chance.randrange(8)
+        changed[offset] ^= bits
         path.write_bytes(changed)
         try:
             with opened(path, read_only=True) as store:
                 for read, result in zip(reads, expected, strict=True):
                     assert read(store) == result, offset
-        except StoreError:
+        except CorruptStoreError:
             reported += 1
-    assert reported > 300
+    assert reported > 200

@@ -105,7 +105,7 @@ class SQLiteStore:
                 return action(self._loaded())
             except BaseException as fault:
                 error = describe(self._name, fault) if isinstance(fault, FAULTS) else fault
-                self._refusal = f"an earlier write failed ({fault}), so it must be opened again"
+                self._refusal = f"an earlier write failed ({error}), so it must be opened again"
                 if isinstance(error, CorruptStoreError):
                     self._refusal_type = CorruptStoreError
                 self._contents = None
