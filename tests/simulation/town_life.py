@@ -1,7 +1,7 @@
 """A workload that uses everything together, and the model that it is checked against.
 
-Each part lives outside the app, and so remembers across crashes what it has been told. The first
-run `act`s, and leaves with work under way. The second lets all `finish`, and then `audit`s.
+Each part lives outside the app, and so remembers across crashes what it has been told. It `act`s,
+lets its work `finish`, and then `audit`s. A drain and an upgrade may come after the acting.
 """
 
 import itertools
@@ -44,7 +44,7 @@ class Part:
         pass
 
     async def straggle(self):
-        """Begins, outside the app, as the first run's app returns."""
+        """Begins, outside the app, as the old version begins its drain."""
 
     async def finish(self):
         pass
@@ -471,29 +471,38 @@ async def a_day_in_town(simulation):
     parts = [part(simulation) for part in PARTS if part in chosen]
     simulation.note(f"{[type(part).__name__ for part in parts]} with {options}")
 
-    async def act(runtime):
+    async def start(runtime, *, upgraded):
         for part in parts:
-            await part.start(runtime, upgraded=False)
+            await part.start(runtime, upgraded=upgraded)
+
+    async def act(runtime):
         async with trio.open_nursery() as nursery:
             for part in parts:
                 nursery.start_soon(part.act, runtime)
+
+    async def old_version(runtime):
+        await start(runtime, upgraded=False)
+        await act(runtime)
         for part in parts:
             outside.start_soon(part.straggle)
         for _ in range(3):
             await trio.lowlevel.checkpoint()
 
-    async def finish_and_audit(runtime):
-        for part in parts:
-            await part.start(runtime, upgraded=True)
+    async def new_version(runtime):
+        await start(runtime, upgraded=True)
+        if not has_upgrade:
+            await act(runtime)
         for part in parts:
             await part.finish()
         books = await audit_accounts(simulation, runtime)
         for part in parts:
             await part.audit(books)
 
-    async with trio.open_nursery() as outside:
-        await simulation.run(act, **options)
-    await trio.sleep(random.choice([0, 0, 30 * 86400]))
+    # Half have no planned restart, which would hide work that a running runtime had forgotten.
+    if has_upgrade := random.random() < 0.5:
+        async with trio.open_nursery() as outside:
+            await simulation.run(old_version, **options)
+        await trio.sleep(random.choice([0, 0, 30 * 86400]))
     if any(isinstance(part, Jobs) and part.new is town.RENAMED_JOB for part in parts):
         options["renames"] = {"job": "task"}
-    await simulation.run(finish_and_audit, **options)
+    await simulation.run(new_version, **options)
