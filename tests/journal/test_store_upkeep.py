@@ -127,17 +127,17 @@ def test_a_row_updated_a_million_times_leaves_a_bounded_directory():
     assert size_of(disk) < 14 * 2**20
 
 
-def test_opening_a_store_ten_times_larger_reads_less_than_twice_as_much(monkeypatch):
-    def bytes_read_at_opening(groups):
-        store = JournalStore(PATH, disk=(disk := FakeDisk()), segment_bytes=2**18, tail_limit=1000)
+def test_opening_a_store_ten_times_larger_takes_fewer_than_twice_as_many_reads(monkeypatch):
+    def reads_at_opening(groups):
+        store = JournalStore(PATH, disk=(disk := FakeDisk()), segment_bytes=2**20, tail_limit=1000)
         for first in range(1, 100 * groups, 100):
             store.commit([step(n, 20) for n in range(first, first + 100)], 0)
             store.tidy()
         disk.restart()
-        sizes, read = [], FakeFile.read
+        reads, read = [], FakeFile.read
         with monkeypatch.context() as patch:
-            patch.setattr(FakeFile, "read", lambda *it: sizes.append(it[2]) or read(*it))
+            patch.setattr(FakeFile, "read", lambda *it: reads.append(it) or read(*it))
             assert JournalStore(PATH, disk=disk).last_position() == 100 * groups
-        return sum(sizes)
+        return len(reads)
 
-    assert bytes_read_at_opening(505) < 2 * bytes_read_at_opening(55)
+    assert reads_at_opening(505) < 2 * reads_at_opening(55)

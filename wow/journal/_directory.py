@@ -175,7 +175,7 @@ class Directory:
         """Write a slice of zeros to a spare file, if any is wanted."""
         size = self.options.segment_bytes
         wanted = max(one_is_needed, self.options.min_files - len(self.segments))
-        if sum(zeros == size for zeros in self.spares.values()) >= wanted:
+        if list(self.spares.values()).count(size) >= wanted:
             return False
         path = next((path for path, zeros in self.spares.items() if zeros < size), None)
         is_new = path is None

@@ -19,6 +19,8 @@ _MOST: Final = {"segment_bytes": 2**30, "compact_percentage": 90, "user_version"
 
 
 def check_range(name: str, value: int, least: int, most: int) -> None:
+    if type(value) is int and least <= value <= most:
+        return
     check_count(name, value, least=least)
     if value > most:
         raise ValueError(f"{name} must be at most {most:,}, got {value:,}")

@@ -1,5 +1,6 @@
 """What the store holds: the last checkpoint's blocks, and the groups committed since."""
 
+import struct
 from collections.abc import Iterator, Sequence
 from typing import Final
 
@@ -12,19 +13,14 @@ from wow.journal._core import BlockingJournal
 from .blocks import GROUP, MANIFEST, PART, Blocks, Job, encode
 from .log import Extent, Log
 from .receipts import Receipts, StoredReceipts
-from .runs import BYTES, Listing, Shape
+from .runs import Listing
 from .table import Table
 
 _MANIFEST_ID: Final = 0
 _VERSION_BYTES: Final = 8
+_POSITION_BYTES: Final = 8
 _TAIL_BYTES_AN_ITEM: Final = 512
 _MAX_GARBAGE: Final = 2048  # records
-
-_STREAMS: Final = Shape(
-    msgspec.msgpack.Decoder(tuple[list[bytes], list[list[int] | None]]),
-    lambda stretches: 5 * sum(map(len, filter(None, stretches))),
-    suffix=_VERSION_BYTES,
-)
 
 
 class Group(msgspec.Struct, array_like=True):
@@ -50,6 +46,10 @@ _MANIFEST: Final = msgspec.msgpack.Decoder(Manifest)
 
 def _stream_key(id: str, version: int) -> bytes:
     return id.encode() + b"\0" + version.to_bytes(_VERSION_BYTES)
+
+
+def _positions(stretch: bytes) -> tuple[int, ...]:
+    return struct.unpack(f">{len(stretch) // _POSITION_BYTES}Q", stretch)
 
 
 def receipt_keys(changes: Sequence[Change]) -> list[bytes]:
@@ -78,12 +78,13 @@ class Contents:
         self.position = manifest.position
         self.logs = {number: Log(blocks, it) for number, it in manifest.logs.items()}
         self.streams = {
-            number: Table(blocks, _STREAMS, runs) for number, runs in manifest.streams.items()
+            number: Table(blocks, runs, _VERSION_BYTES) for number, runs in manifest.streams.items()
         }
-        self.rows = {space: Table(blocks, BYTES, runs) for space, runs in manifest.rows.items()}
+        self.rows = {space: Table(blocks, runs) for space, runs in manifest.rows.items()}
         self.receipts = Receipts(blocks, manifest.receipts, tail_limit)
         # By program and id, the stream's positions since the last freeze, which its table shares.
-        self._stretches: dict[int, dict[str, list[int]]] = {}
+        # Unlike lists, bytes cost the garbage collector nothing.
+        self._stretches: dict[int, dict[str, bytearray]] = {}
         self._tail_ids: list[int] = []
         self._tail_is_open = False
         self._replay(sorted([*manifest.loose, *(id for id in journal.ids() if id > manifest_id)]))
@@ -129,15 +130,13 @@ class Contents:
             if events := change.events:
                 if change.program != program:
                     program = change.program
-                    positions, ids, bodies = msgspec.structs.astuple(self._log(program).tail)
+                    positions, _, bodies = msgspec.structs.astuple(self._log(program).tail)
                     stretches = self._stretches.setdefault(program, {})
-                id = change.id
-                stretch = stretches.get(id) or self._begin_stretch(change)
+                stretch = stretches.get(change.id) or self._begin_stretch(change)
                 for body in events:
                     position += 1
-                    stretch.append(position)
+                    stretch += position.to_bytes(_POSITION_BYTES)
                     positions.append(position)
-                    ids.append(id)
                     bodies.append(body)
             if change.request is not None:
                 if change.receipt is not None:
@@ -155,10 +154,10 @@ class Contents:
     def _log(self, number: int) -> Log:
         return self.logs.get(number) or self.logs.setdefault(number, Log(self.blocks))
 
-    def _begin_stretch(self, change: Change) -> list[int]:
+    def _begin_stretch(self, change: Change) -> bytearray:
         if change.program not in self.streams:
-            self.streams[change.program] = Table(self.blocks, _STREAMS)
-        stretch = self._stretches[change.program][change.id] = []
+            self.streams[change.program] = Table(self.blocks, suffix=_VERSION_BYTES)
+        stretch = self._stretches[change.program][change.id] = bytearray()
         key = _stream_key(change.id, change.version - len(change.events))
         self.streams[change.program].recent.values[key] = stretch
         return stretch
@@ -166,7 +165,7 @@ class Contents:
     def _apply_rest(self, change: Change, position: int, now: float) -> int:
         for space, key, value in change.rows:
             if (table := self.rows.get(space)) is None:
-                table = self.rows[space] = Table(self.blocks, BYTES)
+                table = self.rows[space] = Table(self.blocks)
             table.recent.values[key] = value
         for number, body in change.records:
             position += 1
@@ -184,9 +183,9 @@ class Contents:
             log = self._log(number)
             if table := self.streams.get(number):
                 self._stretches.get(number, {}).pop(id, None)
-                for key, positions in list(table.scan(*self._bounds(id))):
+                for key, stretch in list(table.scan(*self._bounds(id))):
                     table.recent.values[key] = None
-                    log.remove(positions)
+                    log.remove(_positions(stretch))
             else:
                 for records, _ in log.after(0):
                     owned = zip(records.positions, records.ids, strict=True)
@@ -203,7 +202,7 @@ class Contents:
         if table is None or not (last := next(table.scan(*self._bounds(id), True), None)):
             return Stream([], 0)
         skipped = int.from_bytes(last[0][-_VERSION_BYTES:])
-        length, stretches = skipped + len(last[1]), iter([last])
+        length, stretches = skipped + len(last[1]) // _POSITION_BYTES, iter([last])
         if after < skipped:
             start = next(table.scan(*self._bounds(id, 0, after + 1), True), None) if after else None
             first = 0 if start is None else int.from_bytes(start[0][-_VERSION_BYTES:])
@@ -211,7 +210,8 @@ class Contents:
         positions: list[int] = []
         for key, stretch in stretches:
             place = max(0, after - int.from_bytes(key[-_VERSION_BYTES:]))
-            positions += stretch[place : place + limit - len(positions)]
+            stop = place + limit - len(positions)
+            positions += _positions(stretch[place * _POSITION_BYTES : stop * _POSITION_BYTES])
         bodies: list[bytes] = []
         size = 0
         for some in self.logs[program].bodies_at(positions):
@@ -292,7 +292,8 @@ class Contents:
             raise self._wrong_index("the receipts")
         for number, log in self.logs.items():
             held = sum(sum(records.positions) for records, _ in log.after(0))
-            if (index := self.streams.get(number)) and held != sum(sum(p) for _, p in index.scan()):
+            index = self.streams.get(number)
+            if index and held != sum(sum(_positions(stretch)) for _, stretch in index.scan()):
                 raise self._wrong_index(f"log {number}")
 
     def _wrong_index(self, subject: str) -> CorruptStoreError:

@@ -13,7 +13,7 @@ from .blocks import Blocks, Job, spans
 
 class Records(msgspec.Struct, array_like=True):
     positions: list[int] = []
-    ids: list[str] = []
+    ids: list[str] = []  # empty in a program's log, whose streams say whose each record is
     bodies: list[bytes] = []
 
     def without(self, removed: set[int]) -> "Records":
@@ -99,7 +99,9 @@ class Log:
         return (
             len(positions)
             - bisect_right(positions, after)
-            + sum(it.count if it.id and not it.removed else len(self._load(it).ids) for it in pages)
+            + sum(
+                it.count if it.id and not it.removed else len(self._load(it).bodies) for it in pages
+            )
             + sum(it.count for it in chapters if not it.is_stale)
         )
 
@@ -142,10 +144,10 @@ class Log:
                 new.append(page)
                 continue
             all = self._load(page)
-            for span in spans(len(all.ids), sum(map(len, all.bodies))):
+            for span in spans(len(all.bodies), sum(map(len, all.bodies))):
                 some = Records(all.positions[span], all.ids[span], all.bodies[span])
-                new.append(Page(blocks.write(some), some.positions[-1], len(some.ids)))
-                yield len(some.ids) // 4
+                new.append(Page(blocks.write(some), some.positions[-1], len(some.bodies)))
+                yield len(some.bodies) // 4
             blocks.garbage.append(page.id)
             yield page.count // 4
         blocks.garbage.append(chapter.id)

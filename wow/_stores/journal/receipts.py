@@ -18,7 +18,7 @@ from wow._stores.protocol import Receipt, RequestKey
 
 from .blocks import Blocks, Job, encode
 from .locator import Locator, Shelf, entries_for
-from .runs import BYTES, Listing
+from .runs import Listing
 from .table import Recent, Table
 
 _PAGE_RECEIPTS: Final = 512
@@ -63,7 +63,7 @@ class Receipts:
         self.batches = stored.batches
         self.locator = Locator(blocks, stored.shelves, 16 * tail_limit)
         # For an erased id, the last page whose receipts went with it.
-        self.erased = Table(blocks, BYTES, stored.erased)
+        self.erased = Table(blocks, stored.erased)
         self.recent = Recent()
         self._frozen = Recent()  # being written by a checkpoint
         self._frozen_horizons: list[float] = []

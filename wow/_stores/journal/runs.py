@@ -2,33 +2,21 @@
 
 import struct
 from bisect import bisect_left
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cached_property
-from typing import Any, Final, TypeAlias
+from typing import Final, TypeAlias
 from zlib import crc32
 
 import msgspec
 
 from .blocks import BLOCK_BYTES, Blocks, Job, spans
 
-Piece: TypeAlias = tuple[list[bytes], list[Any]]  # keys in order, and values or None if deleted
+Piece: TypeAlias = tuple[
+    list[bytes], list[bytes | None]
+]  # keys in order, and values or None if deleted
 
 _BLOCK_KEYS: Final = 256
 _BLOCKS_A_HASH_BLOCK: Final = 32
-
-
-class Shape(msgspec.Struct, frozen=True):
-    """What sets one kind of table apart."""
-
-    decoder: msgspec.msgpack.Decoder[Any]  # of a piece
-    value_bytes: Callable[[list[Any]], int]  # about how much these values take
-    suffix: int = 0  # how many of a key's last bytes are left out of its hash
-
-
-BYTES: Final = Shape(
-    msgspec.msgpack.Decoder(tuple[list[bytes], list[bytes | None]]),
-    lambda values: sum(map(len, filter(None, values))),
-)
 
 
 class Listing(msgspec.Struct, array_like=True):
@@ -45,13 +33,16 @@ class Fences(msgspec.Struct, array_like=True):
 
 
 _FENCES: Final = msgspec.msgpack.Decoder(Fences)
+_PIECE: Final = msgspec.msgpack.Decoder(Piece)
 _HASHES: Final = msgspec.msgpack.Decoder(list[bytes])
 
 
 class Run:
-    def __init__(self, blocks: Blocks, shape: Shape, listing: Listing) -> None:
+    """The last `suffix` bytes of a key are left out of its hash."""
+
+    def __init__(self, blocks: Blocks, suffix: int, listing: Listing) -> None:
         self._blocks = blocks
-        self._shape = shape
+        self._suffix = suffix
         self.listing = listing
         self._hashes: dict[int, list[bytes]] = {}
 
@@ -71,10 +62,10 @@ class Run:
         return self._hashes[id][place % _BLOCKS_A_HASH_BLOCK]
 
     def _block(self, place: int, *, keep: bool) -> Piece:
-        piece: Piece = self._blocks.read(self.fences.ids[place], self._shape.decoder, keep=keep)
+        piece: Piece = self._blocks.read(self.fences.ids[place], _PIECE, keep=keep)
         return piece
 
-    def find(self, key: bytes, hash: bytes) -> list[Any]:
+    def find(self, key: bytes, hash: bytes) -> list[bytes | None]:
         """The key's value alone in a list, or an empty list."""
         lasts = self.fences.lasts
         if (place := bisect_left(lasts, key)) < len(lasts) and hash in self.hashes(place):
@@ -84,7 +75,7 @@ class Run:
         return []
 
     def pieces(self, start: bytes, stop: bytes | None, reverse: bool) -> Iterator[Piece]:
-        lasts, suffix, hash = self.fences.lasts, self._shape.suffix, None
+        lasts, suffix, hash = self.fences.lasts, self._suffix, None
         if suffix and stop and start[:-suffix] == stop[:-suffix]:
             hash = crc32(start[:-suffix]).to_bytes(4)
         end = len(lasts) if stop is None else bisect_left(lasts, stop) + 1
@@ -106,7 +97,7 @@ class Run:
 
     def write(self, pieces: Iterator[Piece]) -> Job:
         """Fill a new run. It may be read once this has ended, unless its count is 0."""
-        blocks, suffix = self._blocks, self._shape.suffix
+        blocks, suffix = self._blocks, self._suffix
         fences = self.fences = Fences()
         hashes: list[bytes] = []
 
@@ -134,13 +125,13 @@ class Run:
 
     def _cut(self, pieces: Iterator[Piece]) -> Iterator[Piece]:
         """Regroup pieces into blocks. An empty piece is passed on, so that a step stays short."""
-        shape, size = self._shape, 0
+        size = 0
         keys: list[bytes] = []
-        values: list[Any] = []
+        values: list[bytes | None] = []
         for more_keys, more_values in pieces:
             keys += more_keys
             values += more_values
-            size += shape.value_bytes(more_values)
+            size += sum(map(len, filter(None, more_values)))
             if size > BLOCK_BYTES:
                 yield from ((keys[span], values[span]) for span in spans(len(keys), size))
                 keys, values, size = [], [], 0

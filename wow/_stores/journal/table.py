@@ -7,7 +7,7 @@ from typing import Any, Final
 from zlib import crc32
 
 from .blocks import Blocks, Job, merge_start, sort_in_steps
-from .runs import Listing, Piece, Run, Shape
+from .runs import Listing, Piece, Run
 
 _PIECE_KEYS: Final = 256
 _WINDOW_KEYS: Final = 512
@@ -76,10 +76,10 @@ def _without_deleted(piece: Piece) -> Piece:
 
 
 class Table:
-    def __init__(self, blocks: Blocks, shape: Shape, listings: Sequence[Listing] = ()) -> None:
+    def __init__(self, blocks: Blocks, listings: Sequence[Listing] = (), suffix: int = 0) -> None:
         self._blocks = blocks
-        self._shape = shape
-        self.runs = [Run(blocks, shape, it) for it in listings]  # oldest first
+        self._suffix = suffix
+        self.runs = [Run(blocks, suffix, it) for it in listings]  # oldest first
         self.recent = Recent()
         self.frozen = Recent()  # being written by a checkpoint
 
@@ -91,7 +91,8 @@ class Table:
         """Of deleted keys too."""
         return not (self.runs or self.recent.values or self.frozen.values)
 
-    def get(self, key: bytes) -> Any:
+    def get(self, key: bytes) -> bytes | None:
+        values: dict[bytes, bytes | None]
         for values in self.recent.values, self.frozen.values:
             if key in values:
                 return values[key]
@@ -103,13 +104,15 @@ class Table:
 
     def scan(
         self, start: bytes = b"", stop: bytes | None = None, reverse: bool = False
-    ) -> Iterator[tuple[bytes, Any]]:
+    ) -> Iterator[tuple[bytes, bytes]]:
         if stop is not None and stop <= start:
             return
         layers = [it.pieces(start, stop, reverse) for it in self.runs]
-        layers += [it.pieces(start, stop, reverse) for it in (self.frozen, self.recent)]
+        layers += [
+            it.pieces(start, stop, reverse) for it in (self.frozen, self.recent) if it.values
+        ]
         for piece in merged(layers, reverse):
-            items = [item for item in zip(*piece, strict=True) if item[1] is not None]
+            items = [(key, value) for key, value in zip(*piece, strict=True) if value is not None]
             yield from reversed(items) if reverse else items
 
     def freeze(self) -> None:
@@ -136,7 +139,7 @@ class Table:
         return self._write(merged([run.whole() for run in old]), start, old)
 
     def _write(self, pieces: Iterator[Piece], place: int, old: list[Run]) -> Job:
-        run = Run(self._blocks, self._shape, Listing())
+        run = Run(self._blocks, self._suffix, Listing())
         # Under the oldest run there is nothing left for a None to hide.
         yield from run.write(pieces if place else map(_without_deleted, pieces))
         self.runs[place : place + len(old)] = [run] if run.listing.count else []
