@@ -95,6 +95,7 @@ async def test_a_cancelled_call_appends_nothing(opened, autojump_clock):
 
 async def test_an_unsynced_append_is_synced_once_the_journal_is_idle(opened, autojump_clock):
     async with opened() as journal:
+        await trio.sleep(5)  # until the spare files are filled
         await journal.add(1, 0, b"x", sync=False)
         assert (await journal.statistics()).syncs == 0
         await trio.sleep(2)

@@ -1,7 +1,7 @@
 """Immutable values of any size, each under one id of the journal, behind a cache."""
 
 from collections import OrderedDict
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, Final, TypeAlias, TypeVar
 
@@ -28,6 +28,11 @@ def spans(count: int, total_bytes: int) -> Iterator[slice]:
     """Cut items into blocks, as if they were all of one size."""
     step = max(1, BLOCK_BYTES * count // max(1, total_bytes))
     return (slice(start, start + step) for start in range(0, count, step))
+
+
+def effort_of(values: Iterable[bytes | None]) -> int:
+    """Of moving these bytes."""
+    return sum(map(len, filter(None, values))) // 128
 
 
 def sort_in_steps(unsorted: list[Key]) -> Generator[int, None, list[Key]]:

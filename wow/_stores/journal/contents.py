@@ -123,7 +123,7 @@ class Contents:
 
     def apply(self, group: Group, keys: list[bytes], size: int) -> None:
         self._tail_weight += max(1, len(group.changes), size // _TAIL_BYTES_AN_ITEM)
-        receipts, position, program, place = self.receipts.recent.values, self.position, None, 0
+        receipts, program, place = self.receipts.recent.values, None, 0
         for change in group.changes:
             if change.erases:
                 self._erase(change)
@@ -134,7 +134,7 @@ class Contents:
                     stretches = self._stretches.setdefault(program, {})
                 stretch = stretches.get(change.id) or self._begin_stretch(change)
                 for body in events:
-                    position += 1
+                    self.position = position = self.position + 1
                     stretch += position.to_bytes(_POSITION_BYTES)
                     positions.append(position)
                     bodies.append(body)
@@ -143,8 +143,7 @@ class Contents:
                     receipts[keys[place]] = change.receipt
                 place += 1
             if change.rows or change.records or change.releases:
-                position = self._apply_rest(change, position, group.now)
-        self.position = position
+                self._apply_rest(change, group.now)
         if group.expires:
             self.receipts.expire(group.now)
         if group.prunes:
@@ -162,20 +161,19 @@ class Contents:
         self.streams[change.program].recent.values[key] = stretch
         return stretch
 
-    def _apply_rest(self, change: Change, position: int, now: float) -> int:
+    def _apply_rest(self, change: Change, now: float) -> None:
         for space, key, value in change.rows:
             if (table := self.rows.get(space)) is None:
                 table = self.rows[space] = Table(self.blocks)
             table.recent.values[key] = value
         for number, body in change.records:
-            position += 1
+            self.position += 1
             tail = self._log(number).tail
-            tail.positions.append(position)
+            tail.positions.append(self.position)
             tail.ids.append(change.id)
             tail.bodies.append(body)
         for request, expires in change.releases:
             self.receipts.release(encode(request), expires, now)
-        return position
 
     def _erase(self, change: Change) -> None:
         id = change.id

@@ -8,7 +8,7 @@ from typing import Final, TypeAlias
 
 import msgspec
 
-from .blocks import Blocks, Job, spans
+from .blocks import Blocks, Job, effort_of, spans
 
 
 class Records(msgspec.Struct, array_like=True):
@@ -147,7 +147,7 @@ class Log:
             for span in spans(len(all.bodies), sum(map(len, all.bodies))):
                 some = Records(all.positions[span], all.ids[span], all.bodies[span])
                 new.append(Page(blocks.write(some), some.positions[-1], len(some.bodies)))
-                yield len(some.bodies) // 4
+                yield effort_of(some.bodies)
             blocks.garbage.append(page.id)
             yield page.count // 4
         blocks.garbage.append(chapter.id)

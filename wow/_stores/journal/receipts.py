@@ -169,7 +169,7 @@ class Receipts:
                 span = slice(span.start, span.start + count)
             batch.pages.append(page := self._blocks.write((keys[span], receipts[span])))
             entries += entries_for(keys[span], page)
-            yield _PAGE_RECEIPTS // 2
+            yield max(_PAGE_RECEIPTS // 2, size // 128)
         yield from self.locator.add(entries)
         self._blocks.journal.flush()
         self.batches.append(batch)

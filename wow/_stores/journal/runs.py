@@ -9,7 +9,7 @@ from zlib import crc32
 
 import msgspec
 
-from .blocks import BLOCK_BYTES, Blocks, Job, spans
+from .blocks import BLOCK_BYTES, Blocks, Job, effort_of, spans
 
 Piece: TypeAlias = tuple[
     list[bytes], list[bytes | None]
@@ -116,7 +116,7 @@ class Run:
                     if len(hashes) == _BLOCKS_A_HASH_BLOCK:
                         write_hashes()
                     self.listing.count += len(keys)
-                yield max(len(keys), _BLOCK_KEYS)
+                yield max(len(keys), _BLOCK_KEYS, effort_of(values))
         if hashes:
             write_hashes()
         if fences.ids:
