@@ -37,7 +37,7 @@ def new_url(postgres):
     return lambda **parameters: postgres.url(next(_SCHEMAS), **parameters)
 
 
-@pytest.fixture(params=STORES)
+@pytest.fixture(params=[*STORES, "postgres"])
 def new_location(request, tmp_path):
     if request.param == "postgres":
         return request.getfixturevalue("new_url")

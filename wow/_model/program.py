@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import MappingProxyType
-from typing import Any, Generic, TypeAlias, TypeVar, cast
+from typing import Any, Generic, TypeAlias, TypeVar, Union, cast
 
 from .._codec import Codec, Migration
 from .._errors import DefinitionError, InvalidValueError
@@ -52,7 +52,7 @@ class Program(Generic[S, C]):
             raise DefinitionError("migrations must be a sequence of wow.Migration")
         self.schema = len(self.migrations)
         self.classes: dict[str, type] = {}
-        self._operations: dict[type, Codec[Any]] = {}
+        self._operations: dict[tuple[type, ...], Codec[Any]] = {}
 
         self.states = self._codec(state_type, immutable=True)
         self.messages = self._codec(message_type)
@@ -92,11 +92,11 @@ class Program(Generic[S, C]):
         """How messages name one of the program's ids."""
         return f"{self.name} {id!r}"
 
-    def operation_codec(self, kind: type) -> Codec[Any]:
-        """Operations have no annotation to be read from, so each type is learned when first met."""
-        if kind not in self._operations:
-            self._operations[kind] = Codec(kind, migrations=self.migrations)
-        return self._operations[kind]
+    def operation_codec(self, *kinds: type) -> Codec[Any]:
+        """Operations have no annotation to be read from, so their types are learned when met."""
+        if kinds not in self._operations:
+            self._operations[kinds] = Codec(Union[kinds], migrations=self.migrations)  # noqa: UP007
+        return self._operations[kinds]
 
     def codec_for(self, *, creating: bool) -> Codec[Any]:
         return self.messages

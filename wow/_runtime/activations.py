@@ -29,11 +29,19 @@ class Activations:
 
     def activate(self, deployment: "Deployment", id: str) -> Lane:
         """The caller must post a letter to the new lane at once."""
+        cluster = self._kernel.cluster
+        if (lease := cluster.lease_of(deployment, id)) is None:
+            return deployment.lanes.setdefault(id, cluster.remote_lane(deployment, id))
         deployment.cold_reads.pop(id, None)
-        lane = deployment.lanes[id] = Lane(deployment, id, self.cache.take((deployment.number, id)))
+        memory = self.cache.take((deployment.number, id))
+        lane = deployment.lanes[id] = Lane(deployment, id, memory, lease)
         self.count += 1
         self._make_room()
         return lane
+
+    def remove(self, lane: Lane) -> None:
+        del lane.deployment.lanes[lane.id]
+        self.count -= 1
 
     def rest(self, lane: Lane, now: float) -> None:
         self.idle[lane] = now
@@ -78,6 +86,5 @@ class Activations:
                 lane.deployment.nudge(lane.id)
                 return
             self.remember(lane.deployment, lane.id, memory)
-        del lane.deployment.lanes[lane.id]
-        self.count -= 1
+        self.remove(lane)
         self.passivated += 1

@@ -1,6 +1,7 @@
 """The state cache, which keeps what passivated activations knew."""
 
 from collections import OrderedDict
+from collections.abc import Callable
 from typing import Final, TypeAlias
 
 import msgspec
@@ -61,6 +62,10 @@ class StateCache:
         if memory is not None:
             self._memories.move_to_end(address)
         return memory
+
+    def drop(self, program: int, is_stale: Callable[[str], bool]) -> None:
+        for address in [it for it in self._memories if it[0] == program and is_stale(it[1])]:
+            self.bytes -= self._memories.pop(address).size
 
     def put(self, address: Address, memory: Memory) -> None:
         if memory.size > self._max_bytes:

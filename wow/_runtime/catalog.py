@@ -8,12 +8,12 @@ from itertools import count
 from typing import Any, Final
 
 import msgspec
-import trio
 from msgspec.structs import replace
 
 from .._errors import DefinitionError, StoreError
 from .._model.program import AnyProgram
 from .._stores.protocol import RowWrite
+from .cluster.solo import Mutex
 from .committer import Committer
 from .evolving.fitting import Fitting
 from .layout import PROGRAMS, RENAMED, SETTINGS, Listing, Settings, encode
@@ -24,23 +24,39 @@ FORMAT: Final = 1  # of all rows, records and receipts that the runtime writes
 
 
 class Catalog:
-    def __init__(self, storage: Storage, committer: Committer) -> None:
+    def __init__(
+        self, storage: Storage, committer: Committer, lock: Mutex, partitions: int
+    ) -> None:
         self._storage = storage
         self._committer = committer
-        self._lock = trio.Lock()
-        self._settings = Settings(FORMAT, partitions=0)
+        self._lock = lock
+        self._settings = Settings(FORMAT, partitions, revision=-1)
         self.names = Names()
 
-    async def open(self, partitions: int, renames: Mapping[str, str]) -> None:
+    async def open(self, renames: Mapping[str, str]) -> None:
+        self.names.retired = renames
+        async with self._lock:
+            await self.refresh()
+            if self.revision < 0:
+                await self._save()
+            await self._rename(renames)
+
+    @property
+    def revision(self) -> int:
+        return self._settings.revision
+
+    async def refresh(self) -> None:
+        """Read what other nodes have changed."""
         stored = await self._storage.get(SETTINGS, b"store")
         if stored is None:
-            await self._save(settings=Settings(FORMAT, partitions))
-        else:
-            _check_settings(msgspec.json.decode(stored), partitions)
-            self._settings = msgspec.json.decode(stored, type=Settings)
-        self.names = await self._storage.read(read_names, self._storage.store)
-        self.names.retired = renames
-        await self._rename(renames)
+            return
+        _check_settings(msgspec.json.decode(stored), self._settings.partitions)
+        settings = msgspec.json.decode(stored, type=Settings)
+        if settings.revision > self.revision:
+            names = await self._storage.read(read_names, self._storage.store)
+            if settings.revision > self.revision:
+                self._settings = settings
+                self.names.programs, self.names.renamed = names.programs, names.renamed
 
     def current_name(self, name: str) -> str:
         return self.names.current(name)
@@ -48,12 +64,13 @@ class Catalog:
     async def register(self, program: AnyProgram, operations: Iterable[type] = ()) -> Listing:
         """Check a program against what is stored under its name, and then record it."""
         name = program.name
-        if self.current_name(name) != name:
-            raise DefinitionError(
-                f"program {name!r} has been renamed. Deploy it as {self.current_name(name)!r}."
-            )
         fitting = Fitting(program, operations)
         async with self._lock:
+            await self.refresh()
+            if self.current_name(name) != name:
+                raise DefinitionError(
+                    f"program {name!r} has been renamed. Deploy it as {self.current_name(name)!r}."
+                )
             numbers = count(self._settings.next_log)
             stored = self.names.programs.get(name)
             if stored is not None:
@@ -68,15 +85,20 @@ class Catalog:
                 index_code=program.index_code if program.index_code == listing.index_code else None,
                 schema=program.schema,
                 shapes=fitting.shapes,
+                index_target=program.index_code,
             )
             if listing != stored:
                 settings = replace(self._settings, next_log=next(numbers))
                 await self._save(settings=settings, programs={name: listing})
             return listing
 
-    async def amend(self, name: str, **changes: Any) -> None:
+    async def note_indexed(self, program: AnyProgram) -> None:
         async with self._lock:
-            await self._save(programs={name: replace(self.names.programs[name], **changes)})
+            await self.refresh()
+            stored = self.names.programs.get(program.name)
+            if stored is not None and stored.index_target == program.index_code:
+                indexed = replace(stored, index_code=program.index_code)
+                await self._save(programs={program.name: indexed})
 
     async def _check_fit(self, program: AnyProgram, fitting: Fitting, stored: Listing) -> None:
         fitting.check_listing(stored)
@@ -131,13 +153,14 @@ class Catalog:
             (PROGRAMS, self.names.programs, programs or {}),
             (RENAMED, self.names.renamed, renamed or {}),
         ]
-        rows: list[RowWrite] = [(SETTINGS, b"store", encode(settings))] if settings else []
+        settings = replace(settings or self._settings, revision=self.revision + 1)
+        rows: list[RowWrite] = [(SETTINGS, b"store", encode(settings))]
         for space, _, changes in tables:
             rows += [
                 (space, k.encode(), None if v is None else encode(v)) for k, v in changes.items()
             ]
-        await self._committer.write(rows)
-        self._settings = settings or self._settings
+        await self._committer.write(rows, self._lock.lease)
+        self._settings = settings
         for _, table, changes in tables:
             table.update(changes)
             for name in [name for name, value in changes.items() if value is None]:

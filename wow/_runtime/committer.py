@@ -12,10 +12,18 @@ from typing import Final
 
 import trio
 
-from .._errors import ClosedError, OutcomeUnknown, StoreError, WowError
-from .._stores.protocol import Change, Receipt, RowWrite
+from .._errors import (
+    ClosedError,
+    CorruptStoreError,
+    OutcomeUnknown,
+    StoreError,
+    Withdrawn,
+    WowError,
+)
+from .._stores.protocol import NO_LEASE, Change, Receipt, RowWrite
 from .bell import Bell
 from .clock import Clock
+from .cluster.solo import Solo
 from .letter import Letter
 from .storage import Storage
 
@@ -28,7 +36,8 @@ _GIVE_WAY_EVERY: Final = 32
 
 
 class Committer:
-    def __init__(self, storage: Storage, clock: Clock) -> None:
+    def __init__(self, storage: Storage, clock: Clock, cluster: Solo) -> None:
+        self._cluster = cluster
         self._storage = storage
         self._clock = clock
         self._staged: list[Letter] = []
@@ -51,10 +60,10 @@ class Committer:
         if not len(self._staged) % _GIVE_WAY_EVERY:
             self._storage.writer.give_way()
 
-    async def write(self, rows: Sequence[RowWrite]) -> None:
+    async def write(self, rows: Sequence[RowWrite], lease: int = NO_LEASE) -> None:
         """Commit rows that belong to no id. Once they are staged, this waits even if cancelled."""
         await trio.lowlevel.checkpoint_if_cancelled()
-        letter = Letter(None, change=Change(0, "", rows=rows))
+        letter = Letter(None, change=Change(0, "", lease, rows=rows))
         self.stage(letter)
         await letter.wait()
 
@@ -63,6 +72,11 @@ class Committer:
         letter = Letter(None)
         self.stage(letter)
         await letter.watch()
+
+    def observe(self, position: int) -> None:
+        """Another node has committed up to here."""
+        self.position = max(self.position, position)
+        self._listeners.unpark_all()
 
     async def next_commit(self) -> None:
         """Wait until another group has been answered, or the committer has stopped."""
@@ -95,25 +109,25 @@ class Committer:
             self._listeners.unpark_all()
 
     async def _commit(self, group: list[Letter]) -> None:
+        self._cluster.seal(group)
         changes = [letter.change for letter in group if letter.change is not None]
         if changes:
             write = partial(self._storage.store.commit, changes, self._clock.seconds())
             try:
                 commit = await self._storage.writer.finish(write, afterwards=self._tidy)
-            except (
-                ClosedError
-            ) as error:  # The writer is gone, so these fail with all that is staged.
+            except ClosedError as error:  # The writer is gone. These fail with those staged.
                 self.failure = error
                 self._staged[:0] = group
                 return
             except Exception as error:
                 self._stop(group, error)
                 return
-            self.position = commit.position
+            self.position = max(self.position, commit.position)
             self.commits += 1
             self.changes += len(changes) - len(commit.conflicts)
             if commit.conflicts:
                 group = self._send_back(group, commit.conflicts)
+                self._cluster.note_conflicts(commit)
         now = trio.current_time()
         for letter in group:
             if letter.lane is None:
@@ -125,6 +139,8 @@ class Committer:
 
     def _tidy(self) -> None:
         # This runs on the writer thread, with nobody to tell. The store refuses the next commit.
+        if self.failure is not None:
+            return
         try:
             self._storage.store.tidy()
         except Exception as error:
@@ -139,6 +155,11 @@ class Committer:
         returned: dict[object, list[Letter]] = {}
 
         def stands(letter: Letter) -> bool:
+            if letter.lane is None and letter in conflicting:
+                letter.error = Withdrawn(
+                    "This node was silent for longer than its lease, and another has taken over. "
+                    "Nothing was stored. Try again."
+                )
             if letter.lane is None or not (letter in conflicting or letter.lane in returned):
                 return True
             letter.stored_receipt = conflicting.get(letter) or letter.stored_receipt
@@ -160,7 +181,8 @@ class Committer:
             )
             error.__cause__ = cause
         logger.error("The store takes no more writes until it is opened again: %s", error)
-        self.failure = StoreError(
+        kind = CorruptStoreError if isinstance(error, CorruptStoreError) else StoreError
+        self.failure = kind(
             f"nothing was stored, because the store has failed: {error} Remove the cause, then "
             "open the runtime again."
         )

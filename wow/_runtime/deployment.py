@@ -141,19 +141,26 @@ class Deployment:
             raise self._busy(id, f"the runtime holds {kernel.in_flight:,} messages (max_in_flight)")
         return lane or kernel.activations.activate(self, id)
 
-    def nudge(
-        self,
-        id: str,
-        chore: Chore | None = None,
-        *,
-        starts_work: bool = False,
-        erases: bool = False,
-    ) -> Letter:
-        """Have an id's lane catch up with what is due, and then do a chore if there is one."""
-        lane = self.lanes.get(id) or self.kernel.activations.activate(self, id)
-        return Letter(
-            lane, chore=chore or _do_nothing, starts_work=starts_work, erases=erases
-        ).post()
+    def nudge(self, id: str, chore: Chore | None = None, *, starts_work: bool = False) -> Letter:
+        """Have an owned id's lane catch up with what is due, and then do a chore, if any."""
+        return Letter(self.lane_of(id), chore=chore or _do_nothing, starts_work=starts_work).post()
+
+    def lane_of(self, id: str) -> Lane:
+        """The caller must post a letter to it at once."""
+        return self.lanes.get(id) or self.kernel.activations.activate(self, id)
+
+    def owns(self, id: str) -> bool:
+        return self.kernel.cluster.lease_of(self, id) is not None
+
+    def is_current(self) -> bool:
+        """False once another node has renamed the program, or deployed other code for it."""
+        stored = self.kernel.catalog.names.programs.get(self.program.name)
+        return stored is not None and stored.code == self.listing.code
+
+    def lacks_migrations(self) -> bool:
+        names = self.kernel.catalog.names
+        stored = names.programs.get(names.current(self.program.name))
+        return stored is not None and stored.schema > self.program.schema
 
     def check_id(self, id: str) -> str:
         """The id as a plain string, if it is within the limits."""
@@ -177,6 +184,8 @@ class Deployment:
         )
 
     def standing_in_memory(self, id: str) -> Standing | None:
+        if not self.kernel.cluster.knows_latest(self, id):
+            return None
         lane = self.lanes.get(id)
         memory = lane.memory if lane else self.kernel.activations.cache.peek((self.number, id))
         return None if memory is None else memory.standing
@@ -217,7 +226,7 @@ class Deployment:
 
     async def _read_cold(self, id: str) -> Standing:
         kernel, token = self.kernel, object()
-        if id not in self.lanes:
+        if id not in self.lanes and self.owns(id):
             self.cold_reads[id] = token
         try:
             memory, _ = await loading.load(self, id)
@@ -243,6 +252,7 @@ class Deployment:
             kernel.monitor.recount.ring()
             if ledger.defect is None:
                 kernel.operations.unpark()
+                kernel.cluster.announce_resumption()
             else:
                 logger.error(
                     "%s is suspended after a defect. Inspect it, then resume or discard.", lane

@@ -2,21 +2,19 @@
 
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager
-from functools import partial
 from typing import Any, Generic, Literal, TypeVar, Unpack
 
 import trio
 
 from .._errors import Withdrawn
 from .._limits import check_count
-from .._model import chores, step
 from .._model.faults import not_found
 from .._model.ledger import Standing
-from . import queries
+from . import errands, queries
 from .deployment import Deployment
 from .inspection import Inspection, inspect_ledger
 from .lane import INSIDE_A_LANE
-from .letter import Chore, Letter
+from .letter import Letter
 from .pipeline import Failure, Pipeline, open_pipeline
 from .queries import Filter, Page
 from .reading import sweep
@@ -119,16 +117,12 @@ class Handle(Generic[S, C]):
         """
         await trio.lowlevel.checkpoint_if_cancelled()
         id, deployment = self._check_chore(id), self._deployment
-        program, kernel = deployment.program, deployment.kernel
-        letter = deployment.nudge(
-            id, lambda before, _: step.erase(program, before, kernel.new_life()), erases=True
-        )
+        letter = errands.post(deployment, id, "erase")
         await letter.wait()
         if compact:
             with trio.CancelScope(shield=True):  # The erasure has happened.
-                await sweep.compact(kernel)
-        assert letter.before is not None
-        return bool(letter.before.version)
+                await sweep.compact(deployment.kernel)
+        return errands.verdict(letter)
 
     async def inspect(self, id: str) -> Inspection:
         """The id's work, with its failures, and its suspension if it has one."""
@@ -146,7 +140,7 @@ class Handle(Generic[S, C]):
 
     async def resume(self, id: str) -> Literal["resumed", "suspended again", "not suspended"]:
         """Try again the message that suspended the id, and then those queued behind it."""
-        outcome = await self._lift(id, lambda before, _: chores.resume(before))
+        outcome = await self._lift(id, "resume")
         return "resumed" if outcome == "lifted" else outcome
 
     async def discard(self, id: str) -> Literal["discarded", "suspended again", "not suspended"]:
@@ -155,22 +149,22 @@ class Handle(Generic[S, C]):
         The work that reported it is finished. An entity that sent it gets
         ``Rejected("discarded")``.
         """
-        outcome = await self._lift(id, partial(chores.discard, self._deployment.program))
+        outcome = await self._lift(id, "discard")
         return "discarded" if outcome == "lifted" else outcome
 
     async def _lift(
-        self, id: str, chore: Chore
+        self, id: str, errand: str
     ) -> Literal["lifted", "suspended again", "not suspended"]:
         await trio.lowlevel.checkpoint_if_cancelled()
         id = self._check_chore(id)
-        lifting, catching_up = self._deployment.nudge(id, chore), self._deployment.nudge(id)
+        lifting = errands.post(self._deployment, id, errand)
+        catching_up = errands.post(self._deployment, id, "is suspended")
         await lifting.wait()
-        if not lifting.changed_ledger:
+        if not errands.verdict(lifting):
             return "not suspended"
         with trio.CancelScope(shield=True):
             await catching_up.wait()
-        assert catching_up.step is not None
-        return "suspended again" if catching_up.step.after.ledger.defect else "lifted"
+        return "suspended again" if errands.verdict(catching_up) else "lifted"
 
     def _check_chore(self, id: str) -> str:
         deployment = self._deployment

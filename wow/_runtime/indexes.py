@@ -5,13 +5,12 @@ code only once it has finished: one that a crash cuts short starts again at the 
 """
 
 import logging
-from functools import partial
 from typing import TYPE_CHECKING
 
 import trio
 
-from .._errors import WowError
-from .._model.step import reindex
+from .._errors import DefinitionError, WowError
+from . import errands
 from .committer import copy_of
 
 if TYPE_CHECKING:
@@ -32,6 +31,12 @@ class Indexes:
 
     async def wait_until_whole(self) -> None:
         await self._finished.wait()
+        program, names = self._deployment.program, self._deployment.kernel.catalog.names
+        stored = names.programs.get(names.current(program.name))
+        if stored is None or stored.index_target != program.index_code:
+            raise DefinitionError(
+                f"{program.name}'s indexes now follow other code. Query on a node that has it."
+            )
         if self._failure is not None:
             raise copy_of(self._failure, f"{self._deployment.program.name}'s indexes are not built")
 
@@ -41,10 +46,10 @@ class Indexes:
         self._failure = kernel.why_closed(program.name)
         try:
             async for ids in deployment.id_pages():
-                letters = [deployment.nudge(id, partial(reindex, program)) for id in ids]
+                letters = [errands.post(deployment, id, "reindex") for id in ids]
                 for letter in letters:
                     await letter.wait()
-            await kernel.catalog.amend(program.name, index_code=program.index_code)
+            await kernel.catalog.note_indexed(program)
             self._failure = None
         except WowError as error:
             self._failure = error

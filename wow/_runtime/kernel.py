@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING
 import trio
 
 from .._errors import ClosedError, Withdrawn, WowError
-from .._stores.protocol import Receipt, RequestKey
+from .._stores.protocol import Peers, Receipt, RequestKey
 from .activations import Activations
 from .bell import Bell
 from .catalog import Catalog
 from .clock import Clock
+from .cluster.node import Node
+from .cluster.solo import Mutex, Solo
 from .committer import Committer, copy_of
 from .health import Monitor
 from .loading import fetch_all
@@ -31,7 +33,12 @@ if TYPE_CHECKING:
 
 class Kernel:
     def __init__(
-        self, storage: Storage, options: Options, clock: Clock, entropy: random.Random
+        self,
+        storage: Storage,
+        options: Options,
+        clock: Clock,
+        entropy: random.Random,
+        peers: Peers | None = None,
     ) -> None:
         self.storage = storage
         self.options = options
@@ -45,8 +52,9 @@ class Kernel:
         self.closed = False
         self.progress = Bell()  # rung, during a drain, whenever something has finished
 
-        self.committer = Committer(storage, clock)
-        self.catalog = Catalog(storage, self.committer)
+        self.cluster = Solo() if peers is None else Node(self, peers)
+        self.committer = Committer(storage, clock, self.cluster)
+        self.catalog = Catalog(storage, self.committer, Mutex(self, "catalog"), options.partitions)
         self.activations = Activations(self)
         self.snapshotter = Snapshotter(self.committer, options.snapshot_every)
         self.waker = Waker(self)
@@ -83,7 +91,8 @@ class Kernel:
         nursery.start_soon(self.committer.run, name="wow committer")
         await nursery.start(self._run_services, name="wow services")
         self.committer.position = await self.storage.read(self.storage.store.last_position)
-        await self.catalog.open(self.options.partitions, self.options.renames)
+        self.cluster.start(nursery)
+        await self.catalog.open(self.options.renames)
 
     def close(self) -> None:
         self.closed = True

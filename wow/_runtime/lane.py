@@ -22,7 +22,7 @@ from typing import TYPE_CHECKING, Final
 
 import trio
 
-from .._errors import ClosedError, WowError
+from .._errors import ClosedError, Withdrawn, WowError
 from .._model import chores
 from .._model.ledger import Standing
 from .._stores.protocol import Receipt
@@ -50,6 +50,7 @@ class Lane:
         "_queue",
         "decided",
         "deployment",
+        "halted",
         "id",
         "kernel",
         "lease",
@@ -60,11 +61,14 @@ class Lane:
         "warnings",
     )
 
-    def __init__(self, deployment: "Deployment", id: str, memory: Memory | None) -> None:
+    def __init__(
+        self, deployment: "Deployment", id: str, memory: Memory | None, lease: int
+    ) -> None:
         self.deployment = deployment
         self.kernel = deployment.kernel
         self.id = id
-        self.lease = 0
+        self.lease = lease
+        self.halted = False  # Its partition is no longer this node's.
         self.memory = memory
         self.decided = None if memory is None else memory.standing
         self.unanswered = 0
@@ -81,18 +85,16 @@ class Lane:
 
     def post(self, letter: Letter) -> None:
         kernel, decided = self.kernel, self.decided
-        if not self.unanswered:
-            kernel.activations.idle.pop(self, None)
-        self.unanswered += 1
-        kernel.in_flight += 1
-        if kernel.telemetry is not None and letter.chore is None:
-            kernel.telemetry.begin(letter)
+        self._count_in(letter)
         waits = letter.erases if letter.chore else self._awaits
-        if decided is not None and not self._has_task and not waits:
+        if decided is not None and not (self._has_task or waits or self.halted):
             now, due = kernel.clock.now(), decided.ledger.due
             if due is None or due > now:
                 self._step(letter, decided, now)
                 return
+        if self.halted and letter.chore and not letter.errand:
+            self.drop(letter, Withdrawn("it has moved to another node."))
+            return
         self._queue[letter] = None
         self._start_task()
 
@@ -109,10 +111,21 @@ class Lane:
         return True
 
     def withdraw_all(self, error: WowError) -> None:
-        in_hand = [self._deciding[0]] if self._deciding else []
-        for letter in [*in_hand, *self._queue]:
-            self.withdraw(letter)
+        for letter in self.take_back():
             letter.fail(copy_of(error, str(self)))
+
+    def take_back(self) -> list[Letter]:
+        """Withdraw all that can be, and give them in order."""
+        in_hand = [self._deciding[0]] if self._deciding else []
+        return [letter for letter in [*in_hand, *self._queue] if self.withdraw(letter)]
+
+    def halt(self) -> None:
+        """Step no more, and stop its work. Letters still queue, until they are taken back."""
+        self.halted = True
+        self.kernel.activations.idle.pop(self, None)
+        self._requeue([])
+        for scope in self.operations.values():
+            scope.cancel()
 
     def warn_once(self, problem: str, *args: object, level: int = logging.WARNING) -> None:
         if problem not in self.warnings:
@@ -140,8 +153,15 @@ class Lane:
 
     def rewind(self, letters: list[Letter]) -> None:
         """Undo the last letters staged, and put them back at the head of the queue."""
-        assert self.memory is not None
         self.decided = letters[0].before
+        self._requeue(letters)
+        self._start_task()
+
+    def drop(self, letter: Letter, error: WowError) -> None:
+        letter.fail(copy_of(error, str(self)))
+        self._count_off(letter, trio.current_time())
+
+    def _requeue(self, letters: list[Letter]) -> None:
         if self._deciding is not None:
             (interrupted, scope), self._deciding = self._deciding, None
             scope.cancel()
@@ -149,15 +169,11 @@ class Lane:
         for letter in reversed(letters):
             change = letter.change
             if change is not None and change.request is not None and change.receipt is not None:
+                assert self.memory is not None
                 self.memory.recent.pop(change.request, None)
             letter.step = letter.first_answer = letter.error = letter.change = None
             self._queue[letter] = None
             self._queue.move_to_end(letter, last=False)
-        self._start_task()
-
-    def drop(self, letter: Letter, error: WowError) -> None:
-        letter.fail(copy_of(error, str(self)))
-        self._count_off(letter, trio.current_time())
 
     def _forget_old_requests(self, memory: Memory) -> None:
         """Only committed receipts are forgotten, since each staged one has a letter unanswered."""
@@ -167,6 +183,15 @@ class Lane:
         for letter in self._queue:
             if letter.request in before and letter.request not in memory.recent:
                 letter.stored_receipt = before[letter.request]
+
+    def _count_in(self, letter: Letter) -> None:
+        kernel = self.kernel
+        if not self.unanswered:
+            kernel.activations.idle.pop(self, None)
+        self.unanswered += 1
+        kernel.in_flight += 1
+        if kernel.telemetry is not None and letter.chore is None:
+            kernel.telemetry.begin(letter)
 
     def _count_off(self, letter: Letter, now: float) -> None:
         kernel = self.kernel
@@ -180,7 +205,7 @@ class Lane:
             kernel.progress.ring()
 
     def rest_if_idle(self, now: float) -> None:
-        if not (self.unanswered or self._has_task or self.operations):
+        if not (self.unanswered or self._has_task or self.operations or self.halted):
             self.kernel.activations.rest(self, now)
 
     def _step(self, letter: Letter, before: Standing, now: datetime) -> None:
@@ -192,7 +217,7 @@ class Lane:
         self.kernel.committer.stage(letter)
 
     def _start_task(self) -> None:
-        if not self._has_task:
+        if not (self._has_task or self.halted):
             self._has_task = True
             self.deployment.spawn(self._run, name=f"wow lane {self}")
 
@@ -200,7 +225,7 @@ class Lane:
     async def _run(self) -> None:
         INSIDE_A_LANE.set(True)
         try:
-            while self._queue:
+            while self._queue and not self.halted:
                 await self._take_turn()
                 if self._queue:
                     await trio.lowlevel.checkpoint()
@@ -210,7 +235,7 @@ class Lane:
                 self.deployment.retry_later(self, error)
             self.withdraw_all(error)
         finally:
-            if self._queue or self._deciding:
+            if (self._queue or self._deciding) and not self.halted:
                 self.withdraw_all(ClosedError("the runtime stopped. Nothing was stored."))
             self._has_task = False
             self.rest_if_idle(trio.current_time())
@@ -220,15 +245,14 @@ class Lane:
         if self.decided is None:
             await self._load()
         for _ in range(kernel.options.max_batch):
-            if not self._queue:
+            if not self._queue or self.halted:
                 return
             letter, before, now = next(iter(self._queue)), self.decided, kernel.clock.now()
             assert before is not None
             if self._must_catch_up(letter, before, now):
-                self.unanswered += 1
-                kernel.in_flight += 1
-                chore = partial(chores.handle_due, self.deployment.program)
-                self._step(Letter(self, chore=chore), before, now)
+                due = Letter(self, chore=partial(chores.handle_due, self.deployment.program))
+                self._count_in(due)
+                self._step(due, before, now)
             elif letter.erases:
                 await self._erase(letter)
             elif not self._awaits or letter.chore:
@@ -259,7 +283,7 @@ class Lane:
 
     async def _erase(self, letter: Letter) -> None:
         await self.kernel.committer.flush()
-        if next(iter(self._queue), None) is not letter:
+        if next(iter(self._queue), None) is not letter or self.halted:
             return  # It was withdrawn, or a rewind has put others ahead of it.
         assert self.memory is not None and self.decided is not None
         del self._queue[letter]
@@ -274,6 +298,8 @@ class Lane:
     async def _load(self) -> None:
         letters, requests = self._unchecked_requests()
         memory, receipts = await loading.load(self.deployment, self.id, requests)
+        if self.halted:
+            return
         self.memory, self.decided = memory, memory.standing
         self._note_receipts(letters, receipts)
         if memory.standing.ledger.under_way:

@@ -24,6 +24,7 @@ class Settings(msgspec.Struct, frozen=True):
     format: int
     partitions: int
     next_log: int = 1
+    revision: int = 0  # counts the changes to the catalog
 
 
 class Listing(msgspec.Struct, frozen=True):
@@ -36,6 +37,12 @@ class Listing(msgspec.Struct, frozen=True):
     index_code: str | None = None  # what its indexes were built by; None during a rebuild
     schema: int = 0  # how many migrations it was last deployed with
     shapes: dict[str, Any] = {}  # of its types then, by role
+    index_target: str | None = None  # its index code then
+
+    @property
+    def code(self) -> object:
+        """What the nodes that step a program must agree on."""
+        return self.number, self.schema, self.shapes, self.index_target
 
 
 class Head(msgspec.Struct, gc=False, omit_defaults=True):

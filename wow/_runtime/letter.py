@@ -44,6 +44,7 @@ class Letter(msgspec.Struct, eq=False):
     from_work: bool = False  # nobody waits to be told of a defect, so it suspends the receiver
 
     chore: Chore | None = None  # in place of a message
+    errand: str | None = None  # the chore's name, if a caller asked for it
     release: RequestKey | None = None  # the receipt that this chore is the last to need
     erases: bool = False  # It must be the only letter of its lane in its commit.
     starts_work: bool = False  # even if the runtime has its fill of operations
@@ -55,11 +56,13 @@ class Letter(msgspec.Struct, eq=False):
     before: Standing | None = None
     step: Step | None = None
     first_answer: FirstAnswer | None = None
+    verdict: bool | None = None  # of an errand that was done on another node
     error: BaseException | None = None
     change: Change | None = None
 
     done: bool = False
     waiter: Task | None = None
+    raise_cancel: RaiseCancelT | None = None  # for a lane that withdraws it later than it was asked
 
     @property
     def changed_ledger(self) -> bool:
@@ -114,6 +117,7 @@ class Letter(msgspec.Struct, eq=False):
     def _withdraw(self, raise_cancel: RaiseCancelT) -> Abort:
         if self.lane is not None and self.lane.withdraw(self):
             return self._look_away(raise_cancel)
+        self.raise_cancel = raise_cancel
         return Abort.FAILED
 
     def _look_away(self, _: RaiseCancelT) -> Abort:

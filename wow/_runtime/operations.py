@@ -51,7 +51,7 @@ class Operations:
                 lane.operations[incarnation].cancel()
             for incarnation in lane.parked.keys() - held:
                 del lane.parked[incarnation]
-        if not ledger.under_way or ledger.held or kernel.committer.failure is not None:
+        if not ledger.under_way or ledger.held or lane.halted or kernel.committer.failure:
             return
         for key, entry in ledger.work.items():
             if not self._can_start(lane, entry):
@@ -98,7 +98,8 @@ class Operations:
         async for page in self._kernel.storage.pages(space, size=size):
             while self.tasks >= self._max_tasks:
                 await self._room.wait()
-            letters = [deployment.nudge(id.decode(), chore, starts_work=True) for id, _ in page]
+            ids = filter(deployment.owns, (id.decode() for id, _ in page))
+            letters = [deployment.nudge(id, chore, starts_work=True) for id in ids]
             self._nudged = {letter.lane: letter for letter in letters}
             await pace(self._kernel, letters)
             self._nudged = {}
@@ -120,8 +121,9 @@ class Operations:
         try:
             must_wait = not await performer.perform()
         except WowError as error:  # The outcome could not be committed.
-            must_wait = True
-            lane.deployment.retry_later(f"work {performer.key!r} of {lane}", error)
+            must_wait = not lane.halted
+            if must_wait:
+                lane.deployment.retry_later(f"work {performer.key!r} of {lane}", error)
         finally:
             self.tasks -= 1
         if must_wait:

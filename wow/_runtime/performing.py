@@ -217,6 +217,8 @@ class Performer:
 
     def _open_scope(self) -> None:
         self._scope = self.lane.operations[self.entry.incarnation] = trio.CancelScope()
+        if self.lane.halted:
+            self._scope.cancel()
 
     def _take_slot(self) -> bool:
         if self._operations.slots.available_tokens:

@@ -14,6 +14,7 @@ from .._codec import load_any, sort_key
 from .._codec.ordering import AFTER, tuple_prefix
 from .._errors import InvalidValueError
 from .._limits import check_count
+from .._model.derived import plain_index_value
 from .deployment import Deployment
 
 S = TypeVar("S", covariant=True)
@@ -77,16 +78,20 @@ async def query(
         rows += page
         low, high = (low, page[-1][0]) if descending else (page[-1][0] + b"\0", high)
 
-    found = [_decode_row(value) for _, value in rows[:limit]]
-    standings = await deployment.standings([id for id, _ in found])
-    matches = tuple(
-        Match(id, load_any(value, {}), standing.version, standing.state)
-        for (id, value), standing in zip(found, standings, strict=True)
-        # It may have changed, or been erased, since its row was read.
-        if (key := standing.ledger.indexed.get(index, b"")) and start <= key < stop
-    )
+    # An id may have changed, or been erased, since its row was read. Its standing is the truth.
+    found = {id: (key, value) for key, row in rows[:limit] for id, value in [_decode_row(row)]}
+    matches: dict[bytes, Match[Any]] = {}
+    for id, standing in zip(found, await deployment.standings(list(found)), strict=True):
+        if (key := standing.ledger.indexed.get(index, b"")) and start <= key < stop:
+            key += id.encode()
+            if key == found[id][0]:
+                value = load_any(found[id][1], {})
+            else:
+                value = plain_index_value(deployment.program.indexes[index](standing.state))
+            matches[key] = Match(id, value, standing.version, standing.state)
+    in_order = tuple(matches[key] for key in sorted(matches, reverse=descending))
     more = len(rows) > limit
-    return Page(matches, base64.urlsafe_b64encode(rows[limit - 1][0]).decode() if more else None)
+    return Page(in_order, base64.urlsafe_b64encode(rows[limit - 1][0]).decode() if more else None)
 
 
 async def count(deployment: Deployment, index: str, filter: Filter) -> int:

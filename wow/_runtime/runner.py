@@ -2,12 +2,11 @@
 
 from collections.abc import Awaitable, Callable, Mapping
 from datetime import timedelta
-from typing import Any, TypeAlias, Union
+from typing import Any, TypeAlias
 
 import attrs
 import msgspec
 
-from .._codec import Codec
 from .._errors import DefinitionError, InvalidValueError
 from .._limits import check_seconds
 from .._model import chores
@@ -92,8 +91,7 @@ class RunnerTable:
             kind: run if isinstance(run, Runner) else Runner(run) for kind, run in runners.items()
         }
         try:
-            operation_type = Union[(*runners, None)]  # type: ignore[valid-type]
-            self._codec: Codec[object] = Codec(operation_type, migrations=program.migrations)
+            self._codec = program.operation_codec(*runners, type(None))
         except DefinitionError as error:
             raise DefinitionError(f"program {program.name!r}: {error}") from None
 

@@ -12,7 +12,7 @@ import trio
 from .._errors import DefinitionError
 from .._model.program import Aggregate, AnyProgram, Entity
 from .._nursery import open_service_nursery
-from .._stores.protocol import Store
+from .._stores.protocol import SharedStore, Store
 from .aggregates import Aggregates
 from .clock import current_clock
 from .deployment import Deployment
@@ -99,6 +99,7 @@ class Runtime:
                 kernel.deployments[program.name] = deployment
                 deployment.start()
                 kernel.readers.announce()
+                await kernel.cluster.adopt(deployment)
             elif deployment.program is not program or deployment.runners.given != operations:
                 raise DefinitionError(
                     f"another program named {program.name!r}, or the same with other operations, "
@@ -163,7 +164,11 @@ async def run_on_store(
     await trio.lowlevel.checkpoint()
     clock = current_clock()
     async with open_storage(open_store, inline=clock.is_mock, threads=threads) as storage:
-        kernel = Kernel(storage, options, clock, entropy)
+        peers = None
+        if isinstance(store := storage.store, SharedStore):
+            # Leases run on real time, so a runtime on a mock clock takes the whole store instead.
+            peers = await storage.write(store.join, alone=clock.is_mock)
+        kernel = Kernel(storage, options, clock, entropy, None if clock.is_mock else peers)
         try:
             async with open_service_nursery(wind_down=kernel.drain) as nursery:
                 await kernel.start(nursery)

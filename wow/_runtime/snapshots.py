@@ -59,6 +59,8 @@ class Snapshotter:
 
     def _take(self, deployment: "Deployment", id: str, memory: Memory) -> int:
         program, standing = deployment.aggregate, memory.standing
+        if (lease := deployment.kernel.cluster.lease_of(deployment, id)) is None:
+            return 0
         try:
             state_json, _ = program.states.check(standing.state)
             if len(state_json) > MAX_CHANGE_BYTES:
@@ -78,6 +80,6 @@ class Snapshotter:
             Snapshot(program.state_code, standing.version, program.schema, msgspec.Raw(state_json))
         )
         rows = [(deployment.spaces.snapshots, id.encode(), value)]
-        self._committer.stage(Letter(None, change=Change(0, "", rows=rows)))
+        self._committer.stage(Letter(None, change=Change(0, "", lease, rows=rows)))
         self.taken += 1
         return len(value) + 1024

@@ -21,6 +21,7 @@ K = TypeVar("K")
 T = TypeVar("T")
 
 _GIVE_WAY_SECONDS: Final = 0.00005
+_IDLE_SECONDS: Final = 1.0
 
 
 class _Job(msgspec.Struct):
@@ -46,6 +47,7 @@ class Threads:
         self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
         self._threads: dict[threading.Thread, trio.Event] = {}
         self._closed = False
+        self._once_idle: Callable[[], None] | None = None
         self._taken = threading.Lock()  # released whenever a thread takes a job
 
     async def run(self, call: Callable[[], T]) -> T:
@@ -65,7 +67,10 @@ class Threads:
     async def finish(
         self, call: Callable[[], T], afterwards: Callable[[], None] | None = None
     ) -> T:
-        """Wait for the call even if cancelled. `afterwards` follows it, and is not waited for."""
+        """Wait for the call even if cancelled. `afterwards` follows it, and is not waited for.
+
+        That is called once more when the thread has been idle for a second.
+        """
         if self._inline:
             self._check_open()
             result = outcome.capture(call)
@@ -119,6 +124,7 @@ class Threads:
             for job in jobs:
                 if job.afterwards is not None:
                     job.afterwards()
+                    self._once_idle = job.afterwards
             del jobs, job, results
         self._token.run_sync_soon(ending.set)
 
@@ -126,12 +132,20 @@ class Threads:
         jobs: list[_Job] = []
         with suppress(Empty):
             while len(jobs) < self._batch:
-                job = self._jobs.get(block=not jobs)
+                job = self._jobs.get_nowait() if jobs else self._wait_for_job()
                 if job is None:
                     self._jobs.put(None)  # for the next thread, or this one's next turn
                     break
                 jobs.append(job)
         return jobs
+
+    def _wait_for_job(self) -> _Job | None:
+        if self._once_idle is not None:
+            with suppress(Empty):
+                return self._jobs.get(timeout=_IDLE_SECONDS)
+            self._once_idle()
+            self._once_idle = None
+        return self._jobs.get()
 
 
 def _call_each(calls: list[Callable[[], T]]) -> list[T]:

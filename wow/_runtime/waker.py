@@ -53,7 +53,8 @@ class Waker:
         storage, space = self._kernel.storage, deployment.spaces.due
         rows = await storage.read(storage.store.scan, space, start, stop, _PAGE)
         if rows:
-            letters = [deployment.nudge(due_id(key)) for key, _ in rows]
+            ids = filter(deployment.owns, (due_id(key) for key, _ in rows))
+            letters = [deployment.nudge(id) for id in ids]
             self.arm(deployment, rows[-1][0] + b"\0")
             if len(rows) == _PAGE:
                 await pace(self._kernel, letters)

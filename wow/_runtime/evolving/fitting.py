@@ -5,7 +5,7 @@ change could touch is migrated and loaded, once, so that the answer is exact.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Union
+from typing import Any
 
 import msgspec
 
@@ -32,7 +32,7 @@ class Fitting:
         self._codecs: dict[str, Codec[Any]] = {
             "messages": program.messages,
             "reports": program.reports,
-            "operations": Codec(Union[(*operations, None)], migrations=program.migrations),
+            "operations": program.operation_codec(*operations, type(None)),
             **{f"topic {name}": codec for name, (_, codec) in program.topics.items()},
         }
         if isinstance(program, Aggregate):

@@ -179,6 +179,7 @@ class Consumers:
             NotFound: No consumer has this name.
             Suspended: The consumer has parked this id or, with no ``id``, any.
         """
+        await self._kernel.cluster.catch_up()
         deployment, end = self._deployment, self._kernel.committer.position
         id = id if id is None else deployment.check_id(id)
         while True:

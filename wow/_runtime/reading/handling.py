@@ -55,6 +55,7 @@ class Handling:
         self._retry = retry
         self._concurrency = concurrency
         self._parked: dict[str, Parked] = {}
+        reader.handles_parked_ids = True
         reader.has_resumed_ids = True  # They may have been resumed while nothing was running.
 
     async def take_turn(self) -> None:

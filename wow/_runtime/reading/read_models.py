@@ -92,7 +92,6 @@ class Projection:
         self._owner = owner
         self._is_stale = False
         self._writing = trio.Lock()
-        self._rebuilding = trio.Lock()
 
     async def find_place(self) -> None:
         reader, readers = self.reader, self.reader.kernel.readers
@@ -128,23 +127,19 @@ class Projection:
     async def rebuild(self) -> None:
         reader, kernel = self.reader, self.reader.kernel
         number, path = reader.deployment.number, Path(f"{self._file.path}-rebuild")
-        async with self._rebuilding:
+        async with kernel.readers.excluding_sweeps(number, wait=True):
             reader.check_open()
-            kernel.readers.rebuilds[number] += 1
-            try:
-                async with kernel.readers.lock:
-                    await kernel.readers.check_whole(reader.deployment, reader.registration.topic)
-                async with open_model_file(path, inline=kernel.clock.is_mock, scratch=True) as new:
-                    await new.write(self._recipe.setup, self._bookmark(0))
-                    position = await self._catch_up(new, 0)
-                    async with self._writing:
-                        position = await self._catch_up(new, position)
-                        await new.write(lambda _: None, self._bookmark(position))
-                        await self._file.replace_with(new)
-                        self._is_stale = False
-                        await self._move_to(position)
-            finally:
-                kernel.readers.rebuilds[number] -= 1
+            async with kernel.readers.lock:
+                await kernel.readers.check_whole(reader.deployment, reader.registration.topic)
+            async with open_model_file(path, inline=kernel.clock.is_mock, scratch=True) as new:
+                await new.write(self._recipe.setup, self._bookmark(0))
+                position = await self._catch_up(new, 0)
+                async with self._writing:
+                    position = await self._catch_up(new, position)
+                    await new.write(lambda _: None, self._bookmark(position))
+                    await self._file.replace_with(new)
+                    self._is_stale = False
+                    await self._move_to(position)
 
     async def _catch_up(self, file: ModelFile, position: int) -> int:
         end = self.reader.kernel.committer.position

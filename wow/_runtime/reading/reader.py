@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 import trio
 
 from ..._codec import Codec
-from ..._errors import ClosedError, InvalidValueError
+from ..._errors import ClosedError, InvalidValueError, Withdrawn
 from ..._model.records import Recorded, open_records
 from ..._stores.protocol import Change, RequestKey, RowWrite
+from ..cluster.solo import Share
 from ..letter import Letter
 from .cursors import ConsumerRows, Cursor, Mark, Registration
 from .pages import read_stretch
@@ -34,6 +35,7 @@ class Batch(Generic[E]):
         self._records = records
         self._positions = positions
         self._through = through
+        self._cursor = reader.cursor
         self.erased = tuple(erased)
         """Ids to forget first. Any records of theirs in this batch are of a later life."""
 
@@ -56,7 +58,10 @@ class Batch(Generic[E]):
 
         Raises:
             ClosedError: The ``async with`` that gave the batch has ended.
+            Withdrawn: Its partitions have moved between nodes, and the batch will come again.
         """
+        if self._cursor is not self._reader.cursor:
+            raise Withdrawn(f"{self._reader} has other partitions now. The batch will come again.")
         await self._reader.ack(self._through)
 
 
@@ -69,13 +74,18 @@ class Reader:
         cursor: Cursor,
         partitions: frozenset[int],
         limit: int,
+        share: Share,
     ) -> None:
         self.deployment = deployment
         self.kernel = deployment.kernel
         self.rows = rows
         self.registration = registration
-        self.partitions = partitions
+        self.partitions = partitions  # those asked for
+        self._assigned = partitions  # those of them that are this node's
+        self._share = share
+        self._is_placed = True
         self.is_open = True
+        self.handles_parked_ids = False
         self.has_resumed_ids = False
         self._limit = limit
         self._codec: Codec[Any] = (
@@ -83,9 +93,6 @@ class Reader:
             if registration.topic is None
             else deployment.program.topics[registration.topic][1]
         )
-        self._mask = None
-        if len(partitions) < len(cursor.positions):
-            self._mask = f"{sum(1 << partition for partition in partitions):x}"
         self._reading = trio.Lock()
         self.start_from(cursor)
 
@@ -104,7 +111,10 @@ class Reader:
 
     def start_from(self, cursor: Cursor) -> None:
         self.cursor = cursor  # as it was at the start
-        self.acked = min(cursor.positions[partition] for partition in self.partitions)
+        self._mask = None
+        if len(self._assigned) < len(cursor.positions):
+            self._mask = f"{sum(1 << partition for partition in self._assigned):x}"
+        self.acked = min((cursor.positions[it] for it in self._assigned), default=0)
         self.position = self.acked  # all up to here has been handed out
 
     def check_open(self) -> None:
@@ -117,16 +127,20 @@ class Reader:
         return position <= self.position or self.cursor.has_passed(id, position)
 
     def owns(self, id: str) -> bool:
-        return self.deployment.partition_of(id) in self.partitions
+        return self.deployment.partition_of(id) in self._assigned
 
     async def wait(self) -> None:
         """Until there may be something to do."""
         committer = self.kernel.committer
         await trio.lowlevel.checkpoint()
-        self.check_open()
-        while committer.position <= self.position and not self.has_resumed_ids:
-            await committer.next_commit()
+        while True:
             self.check_open()
+            if self._share.has_changed or not self._is_placed:
+                await self._follow_share()
+            elif self._assigned and (committer.position > self.position or self.has_resumed_ids):
+                return
+            else:
+                await committer.next_commit()
 
     async def poll(self) -> Batch[Any]:
         """The next batch, which may be empty."""
@@ -163,10 +177,18 @@ class Reader:
         self.check_open()
         self.acked = max(self.acked, position)
         rows = [self.rows.to_mark(Mark(self.acked, self._mask)), *rows]
-        letter = Letter(None, change=Change(0, "", rows=rows, releases=releases))
+        letter = Letter(None, change=Change(0, "", self._share.lease, rows=rows, releases=releases))
         self.kernel.committer.stage(letter)
         await letter.wait()
         self.kernel.readers.announce()
+
+    async def _follow_share(self) -> None:
+        assigned = await self._share.accept()
+        if assigned is not None:
+            self._assigned, self._is_placed = assigned, False
+            self.cursor = Cursor([], self.kernel.options.partitions)  # Older batches are void.
+            self.start_from(await self.kernel.readers.take_cursor(self.rows, assigned))
+            self._is_placed, self.has_resumed_ids = True, self.handles_parked_ids
 
     def _is_news(self, id: str, position: int) -> bool:
         return self.owns(id) and not self.cursor.has_passed(id, position)

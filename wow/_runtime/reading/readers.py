@@ -1,9 +1,10 @@
 """The live readers of one runtime, and every change to a consumer other than its progress."""
 
 import logging
-from collections import Counter
+import math
+from collections import defaultdict
 from collections.abc import AsyncIterator, Collection
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager, closing
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
 import trio
@@ -12,6 +13,8 @@ from msgspec.structs import replace
 from ..._errors import DefinitionError, NotFound
 from ..._limits import check_count, encode_name
 from ..._model.program import Aggregate
+from ..._stores.protocol import Role
+from ..cluster.solo import Mutex, Share
 from .cursors import ConsumerRows, Cursor, Kind, Mark, Registration, pruned_key
 from .reader import Reader
 
@@ -29,8 +32,8 @@ class Readers:
         self._kernel = kernel
         self._live: dict[Reader, None] = {}
         # Held to change who consumes or what is parked, and to prune by what those say.
-        self.lock = trio.Lock()
-        self.rebuilds: Counter[int] = Counter()  # by program; nothing of it is pruned meanwhile
+        self.lock = Mutex(kernel, "consumers")
+        self._pruning: defaultdict[int, trio.Lock] = defaultdict(trio.Lock)  # by program
         self.news = trio.Event()
 
     def announce(self) -> None:
@@ -38,6 +41,11 @@ class Readers:
         self.news.set()
         self.news = trio.Event()
         self._kernel.monitor.recount.ring()
+
+    def look_for_resumed_ids(self) -> None:
+        for reader in self._live:
+            reader.has_resumed_ids = reader.handles_parked_ids
+        self._kernel.committer.observe(0)
 
     @asynccontextmanager
     async def open(
@@ -56,32 +64,38 @@ class Readers:
         _check_start(start)
         check_count("batch_size", limit)
         owned = _check_partitions(partitions, kernel.options.partitions)
-        async with self.lock:
-            self._check_not_read(deployment, rows, owned)
-            registration = await kernel.storage.read(rows.registration, kernel.storage.store)
-            if registration is None:
-                registration = Registration(kind, topic, "")
-                if start == "beginning" and kind == "read model":
-                    await self.check_whole(deployment, topic)
-                elif start == "beginning" and await self._is_pruned(deployment, topic):
-                    problem = "%s's new %s %r starts on a topic that has been pruned."
-                    logger.warning(problem, deployment.program.name, kind, name)
-                registration, _ = await self._register(rows, registration, start)
-            elif (registration.kind, registration.topic) != (kind, topic):
-                source = "events" if registration.topic is None else f"topic {registration.topic!r}"
-                raise DefinitionError(
-                    f"{_subject(deployment, rows)} is stored as a {registration.kind} of the "
-                    f"{source}. Choose another name, or remove that one first."
-                )
-            cursor = await self._take_cursor(rows, owned)
-            reader = Reader(deployment, rows, registration, cursor, owned, limit)
-            self._live[reader] = None
-        try:
-            yield reader
-        finally:
-            reader.is_open = False
-            del self._live[reader]
-            self.announce()
+        with ExitStack() as leases:
+            async with self.lock:
+                self._check_not_read(deployment, rows, owned)
+                # A read model's file is on one node, and needs every partition.
+                if partitions is None and kind != "read model":
+                    share = kernel.cluster.share(_role(deployment, rows))
+                else:
+                    share = await self._hold(deployment, rows, owned)
+                leases.callback(share.close)
+                registration = await self._find_or_register(deployment, rows, kind, topic, start)
+                cursor = await self.take_cursor(rows, frozenset() if share.has_changed else owned)
+                await kernel.cluster.catch_up()
+                reader = Reader(deployment, rows, registration, cursor, owned, limit, share)
+                self._live[reader] = None
+            try:
+                yield reader
+            finally:
+                reader.is_open = False
+                del self._live[reader]
+                self.announce()
+
+    @asynccontextmanager
+    async def excluding_sweeps(self, program: int, *, wait: bool) -> AsyncIterator[bool]:
+        """Keep every other task and node from pruning a program. Give whether that was achieved."""
+        here, role = self._pruning[program], (program, "sweep")
+        if here.locked() and not wait:
+            yield False
+            return
+        async with here:
+            share = await self._kernel.cluster.hold(role, leases=math.inf if wait else 0)
+            with closing(share or Share()):
+                yield share is not None
 
     async def start_over(self, reader: Reader, start: Start) -> None:
         """Reset the consumer of a reader that has all the partitions."""
@@ -97,7 +111,7 @@ class Readers:
         rows = self.rows_of(deployment, name)
         _check_start(start)
         async with self.lock:
-            self._check_not_read(deployment, rows, range(self._kernel.options.partitions))
+            await self._check_stopped(deployment, rows)
             registration = await self.registration(deployment, rows)
             if start == "beginning":
                 await self.check_whole(deployment, registration.topic)
@@ -106,9 +120,10 @@ class Readers:
     async def remove(self, deployment: "Deployment", name: str) -> None:
         storage, rows = self._kernel.storage, self.rows_of(deployment, name)
         async with self.lock:
-            self._check_not_read(deployment, rows, range(self._kernel.options.partitions))
+            await self._check_stopped(deployment, rows)
             await self.registration(deployment, rows)
-            await self._kernel.committer.write(await storage.read(rows.to_remove, storage.store))
+            removals = await storage.read(rows.to_remove, storage.store)
+            await self._kernel.committer.write(removals, self.lock.lease)
         self.announce()
 
     async def resume(self, deployment: "Deployment", name: str, id: str | None, skip: bool) -> int:
@@ -129,7 +144,8 @@ class Readers:
             # The commit wakes them, and they take the lock before they look.
             for reader in self._reading(deployment, rows) if changes else ():
                 reader.has_resumed_ids = True
-            await self._kernel.committer.write(rows.to_park(changes))
+            await self._kernel.committer.write(rows.to_park(changes), self.lock.lease)
+        self._kernel.cluster.announce_resumption()
         return len(changes)
 
     def rows_of(self, deployment: "Deployment", name: str) -> ConsumerRows:
@@ -153,6 +169,32 @@ class Readers:
                 "the runtime with prune_topics=False to keep topics whole."
             )
 
+    async def _find_or_register(
+        self,
+        deployment: "Deployment",
+        rows: ConsumerRows,
+        kind: Kind,
+        topic: str | None,
+        start: Start,
+    ) -> Registration:
+        kernel, name = self._kernel, rows.name
+        registration = await kernel.storage.read(rows.registration, kernel.storage.store)
+        if registration is None:
+            registration = Registration(kind, topic, "")
+            if start == "beginning" and kind == "read model":
+                await self.check_whole(deployment, topic)
+            elif start == "beginning" and await self._is_pruned(deployment, topic):
+                problem = "%s's new %s %r starts on a topic that has been pruned."
+                logger.warning(problem, deployment.program.name, kind, name)
+            registration, _ = await self._register(rows, registration, start)
+        elif (registration.kind, registration.topic) != (kind, topic):
+            source = "events" if registration.topic is None else f"topic {registration.topic!r}"
+            raise DefinitionError(
+                f"{_subject(deployment, rows)} is stored as a {registration.kind} of the "
+                f"{source}. Choose another name, or remove that one first."
+            )
+        return registration
+
     async def _is_pruned(self, deployment: "Deployment", topic: str | None) -> bool:
         if topic is None:
             return False
@@ -163,15 +205,18 @@ class Readers:
     ) -> tuple[Registration, Cursor]:
         kernel = self._kernel
         registration = replace(registration, life=kernel.new_life())
+        await kernel.cluster.catch_up()
         position = 0 if start == "beginning" else kernel.committer.position
         await kernel.committer.flush()  # An earlier reader's last ack may be on its way.
         old = await kernel.storage.read(rows.to_remove, kernel.storage.store)
-        await kernel.committer.write(old + rows.to_register(registration, position))
+        await kernel.committer.write(
+            old + rows.to_register(registration, position), self.lock.lease
+        )
         self.announce()
         return registration, Cursor([Mark(position)], kernel.options.partitions)
 
-    async def _take_cursor(self, rows: ConsumerRows, owned: frozenset[int]) -> Cursor:
-        """Read the cursor, and drop the marks within these partitions that others have passed."""
+    async def take_cursor(self, rows: ConsumerRows, owned: frozenset[int]) -> Cursor:
+        """Read the cursor, and drop the marks touching these partitions that others have passed."""
         kernel, count = self._kernel, self._kernel.options.partitions
         await kernel.committer.flush()
         marks = await kernel.storage.read(rows.marks, kernel.storage.store)
@@ -179,12 +224,28 @@ class Readers:
         if overtaken := [
             rows.to_mark(mark, remove=True)
             for mark in marks
-            if all(
-                it in owned and mark.position < cursor.positions[it] for it in mark.covered(count)
-            )
+            if not owned.isdisjoint(mark.covered(count))
+            and all(mark.position < cursor.positions[it] for it in mark.covered(count))
         ]:
             await kernel.committer.write(overtaken)
         return cursor
+
+    async def _hold(
+        self, deployment: "Deployment", rows: ConsumerRows, partitions: Collection[int]
+    ) -> Share:
+        # A node that has died with them loses them within this time.
+        share = await self._kernel.cluster.hold(_role(deployment, rows), partitions, leases=1.25)
+        if share is None:
+            raise trio.BusyResourceError(
+                f"{_subject(deployment, rows)} is being read on another node. Stop that first."
+            )
+        return share
+
+    async def _check_stopped(self, deployment: "Deployment", rows: ConsumerRows) -> None:
+        """No reader can start meanwhile, since the caller has the lock."""
+        partitions = range(self._kernel.options.partitions)
+        self._check_not_read(deployment, rows, partitions)
+        (await self._hold(deployment, rows, partitions)).close()
 
     def _reading(self, deployment: "Deployment", rows: ConsumerRows) -> list[Reader]:
         return [
@@ -198,6 +259,10 @@ class Readers:
             raise trio.BusyResourceError(
                 f"{_subject(deployment, rows)} is being read. Stop that reader first."
             )
+
+
+def _role(deployment: "Deployment", rows: ConsumerRows) -> Role:
+    return deployment.number, f"consumer {rows.name}"
 
 
 def _subject(deployment: "Deployment", rows: ConsumerRows) -> str:

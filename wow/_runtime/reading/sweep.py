@@ -5,6 +5,7 @@ It works from what is stored, so it serves programs that are not deployed too.
 
 import logging
 import math
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Final
 
 import msgspec
@@ -53,22 +54,28 @@ async def sweep(kernel: "Kernel") -> None:
     while await storage.write(storage.store.expire, kernel.clock.seconds(), _BATCH):
         await trio.lowlevel.checkpoint_if_cancelled()
     for listing in list(kernel.catalog.names.programs.values()):
-        await _prune(kernel, listing, None)
-        for topic in listing.topics if kernel.options.prune_topics else ():
-            await _prune(kernel, listing, topic)
+        await _prune_program(kernel, listing, listing.topics if kernel.options.prune_topics else ())
 
 
 async def compact(kernel: "Kernel") -> None:
     """Rewrite the store's files, without the erased ids of which every consumer has been told."""
     await trio.lowlevel.checkpoint_if_cancelled()
     for listing in list(kernel.catalog.names.programs.values()):
-        await _prune(kernel, listing, None)
+        await _prune_program(kernel, listing, ())
     await kernel.storage.write(kernel.storage.store.compact)
 
 
 class _Verdict(msgspec.Struct, frozen=True):
     doomed: list[int]
     resume_after: int | None
+
+
+async def _prune_program(kernel: "Kernel", listing: Listing, topics: Iterable[str]) -> None:
+    async with kernel.readers.excluding_sweeps(listing.number, wait=False) as is_alone:
+        if is_alone:
+            await kernel.cluster.catch_up()
+            for topic in None, *topics:
+                await _prune(kernel, listing, topic)
 
 
 async def _prune(kernel: "Kernel", listing: Listing, topic: str | None) -> None:
@@ -79,8 +86,6 @@ async def _prune(kernel: "Kernel", listing: Listing, topic: str | None) -> None:
     after: int | None = 0
     while after is not None:
         async with readers.lock:
-            if readers.rebuilds[listing.number]:
-                return
             verdict = await storage.read(_judge, kernel, listing, topic, after, end)
             if verdict.doomed:
                 if topic is not None:
@@ -91,7 +96,7 @@ async def _prune(kernel: "Kernel", listing: Listing, topic: str | None) -> None:
 
 async def _note_pruned(kernel: "Kernel", key: tuple[str, bytes]) -> None:
     if await kernel.storage.get(*key) is None:
-        await kernel.committer.write([(*key, PRESENT)])
+        await kernel.committer.write([(*key, PRESENT)], kernel.readers.lock.lease)
 
 
 def _judge(kernel: "Kernel", listing: Listing, topic: str | None, after: int, end: int) -> _Verdict:

@@ -45,9 +45,8 @@ class PostgresPeers:
 
     def take(self, seconds: float, role: Role, partitions: Collection[int]) -> list[int] | None:
         arguments = [role[0], role[1].encode(), integers(list(partitions))]
-        epochs: list[int] | None
         (epochs,) = self._leases.call("take", [self._node, float(seconds), *arguments])
-        return epochs
+        return None if epochs is None else list(epochs)
 
     def announce(self, news: str) -> None:
         self._leases.rows("SELECT announce(%s, %s)", self._node, news)

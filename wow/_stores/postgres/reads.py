@@ -113,7 +113,8 @@ class Reads:
         values: list[bytes | None] = [None] * len(keys)
         wanted = columns("ib", [(space_hash(space), key) for space, key in keys])
         for number, value, checksum in self._read(_GET, *wanted):
-            values[number - 1] = self._checked_row(*keys[number - 1], value, checksum)
+            space, key = keys[number - 1]
+            values[number - 1] = self._checked_row(space, key, value, checksum)
         return values
 
     def scan(

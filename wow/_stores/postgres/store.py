@@ -24,9 +24,7 @@ _EXPIRE: Final = """
         )) RETURNING 1
     ) SELECT count(*) FROM removed
 """
-_FORGET_THE_DEAD: Final = (
-    "SELECT forget_node(node) FROM nodes WHERE expires < now() - interval '7d'"
-)
+_FORGET_DEAD: Final = "SELECT forget_node(node) FROM nodes WHERE expires < now() - interval '7d'"
 
 
 def create_tables(url: str) -> None:
@@ -103,7 +101,7 @@ class PostgresStore(Reads):
         self._check_writable()
         [(count,)] = self._link.rows(_EXPIRE, float(now), limit)
         if count < limit:
-            self._link.rows(_FORGET_THE_DEAD)
+            self._link.rows(_FORGET_DEAD)
         return bool(count == limit)
 
     def prune(self, log: int, positions: Sequence[int]) -> None:

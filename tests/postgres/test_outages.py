@@ -1,0 +1,71 @@
+"""Commits over a connection that fails at the worst moment."""
+
+import select
+import socket
+import socketserver
+import threading
+from contextlib import closing, suppress
+
+import pytest
+
+import wow
+from wow._stores.locations import store_opener
+from wow_testing.store_contract import event, whole_stream
+
+
+class Relay(socketserver.BaseRequestHandler):
+    """Passes bytes on, and does what the proxy's `fault` says to the next that carry the mark."""
+
+    def handle(self):
+        proxy, fault = self.server, None
+        with socket.create_connection(proxy.target) as server, suppress(OSError):
+            while not proxy.is_down:
+                source = select.select([self.request, server], [], [])[0][0]
+                if not (data := source.recv(1 << 16)):
+                    return
+                if source is self.request and b"marked" in data:
+                    fault, proxy.fault = proxy.fault, None
+                if fault == "lose the request" or (source is server and fault == "lose the answer"):
+                    return
+                if source is server and fault == "go down":
+                    proxy.is_down = True
+                elif not (source is server and fault == "fall silent"):
+                    (server if source is self.request else self.request).sendall(data)
+
+
+@pytest.fixture
+def proxy(postgres):
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Relay) as proxy:
+        proxy.target, proxy.fault, proxy.is_down = ("127.0.0.1", postgres.port), None, False
+        thread = threading.Thread(target=proxy.serve_forever, args=[0.01])
+        thread.start()
+        yield proxy
+        proxy.shutdown()
+        thread.join()
+
+
+@pytest.fixture
+def store(proxy, new_url):
+    with closing(store_opener(new_url(port=proxy.server_address[1], patience=2))()) as store:
+        store.commit([event("a", 1)], 0)
+        yield store
+
+
+@pytest.mark.parametrize("fault", ["lose the request", "lose the answer", "fall silent"])
+def test_a_commit_in_doubt_is_settled_and_applies_once(store, proxy, fault):
+    proxy.fault = fault
+    assert store.commit([event("a", 2, b"marked")], 0).conflicts == {}
+    assert proxy.fault is None
+    assert whole_stream(store, "a") == [b"[1]", b"[2]"]
+
+
+def test_the_outcome_is_unknown_only_if_it_cannot_be_read_back(store, proxy):
+    proxy.fault = "go down"
+    with pytest.raises(wow.OutcomeUnknown):
+        store.commit([event("a", 2, b"marked")], 0)
+    with pytest.raises(wow.StoreError):
+        store.last_position()
+    proxy.is_down = False
+    assert whole_stream(store, "a") == [b"[1]", b"[2]"]
+    with pytest.raises(wow.StoreError, match="Open it again"):
+        store.commit([event("a", 3)], 0)

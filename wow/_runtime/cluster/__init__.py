@@ -1,0 +1,1 @@
+"""Several nodes on one store. The kernel knows only `Solo`, whose shared form is `Node`."""
