@@ -8,7 +8,6 @@ import itertools
 import math
 from collections import Counter, defaultdict
 from contextlib import suppress
-from functools import partial
 
 import town
 import trio
@@ -109,11 +108,16 @@ class Callers(Part):
                 for _ in range(self.random.choice([0, 1] if move.tag in self.answers else [1, 2])):
                     nursery.start_soon(self.request, place, move)
             for _ in range(2):
-                caller = self.random.choice([self.give_up, self.give_up, self.read, self.pipe])
+                caller = self.random.choice(
+                    [self.give_up, self.read_beside_a_write] * 2 + [self.pipe]
+                )
                 nursery.start_soon(caller, self.random.choice(self.places))
 
     async def request(self, place, move):
         await self.pause()
+        await self.ask(place, move)
+
+    async def ask(self, place, move):
         send = self.handles[place[0]].send
         try:
             committed = await patiently(send, place[1], move, request_id=move.tag)
@@ -124,21 +128,34 @@ class Callers(Part):
         assert self.answers.setdefault(move.tag, answer) == answer, "a retry got another answer"
 
     async def give_up(self, place):
-        await self.pause()
-        move, patience = Move(next(self.tags), self.random.randint(1, 5)), self.random.random() / 50
-        send = partial(self.handles[place[0]].send, place[1], move)
-        with suppress(wow.Busy, wow.Withdrawn), trio.CancelScope() as scope:
-            if self.random.random() < 0.3:
-                send = partial(send, within=patience)
-            else:
-                scope.relative_deadline = patience
+        move = Move(next(self.tags), self.random.randint(1, 5))
+        within = self.random.choice([math.inf, math.inf, 0, 0.005])
+
+        async def send():
             try:
-                self.answers[move.tag] = (await send()).version
+                committed = await self.handles[place[0]].send(place[1], move, within=within)
+                self.answers[move.tag] = committed.version
             except wow.StoreError:
                 self.never.add(move.tag)
                 raise
-            return
-        self.never.add(move.tag)
+            except (wow.Busy, wow.Withdrawn):
+                pass
+
+        await self.pause()
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(send)
+            await self.dawdle()
+            nursery.cancel_scope.cancel()
+        await trio.lowlevel.checkpoint()  # After a crash, nobody is left to draw a conclusion.
+        if move.tag not in self.answers:
+            self.never.add(move.tag)
+
+    async def dawdle(self):
+        """Land at any point of a message's way through a lane and a commit."""
+        if self.random.random() < 0.3:
+            await trio.sleep(0.01)
+        for _ in range(self.random.randint(0, 8)):
+            await trio.lowlevel.checkpoint()
 
     async def straggle(self):
         async def send_into_the_drain(place):
@@ -154,14 +171,22 @@ class Callers(Part):
             for place in self.random.choices(self.places, k=3):
                 nursery.start_soon(send_into_the_drain, place)
 
-    async def read(self, place):
+    async def read_beside_a_write(self, place):
         await self.pause()
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self.ask, place, Move(next(self.tags), 3))
+            await self.dawdle()
+            await self.read(place)
+
+    async def read(self, place):
         handle, id = self.handles[place[0]], place[1]
         known = [self.answers.get(move.tag) for at, move in self.requests if at == place]
+        newest = max((it for it in known if isinstance(it, int)), default=0)
+        version = await handle.version(id)
+        assert version >= newest, "a read missed an answered write"
+        assert version <= len(await history(handle, id)), "a read showed what was not yet stored"
         with suppress(wow.NotFound):
             self.readings.append((place, await handle.read(id)))
-        newest = max((it for it in known if isinstance(it, int)), default=0)
-        assert await handle.version(id) >= newest, "a read missed an answered write"
         for match in (await self.handles["account"].query("balance")).matches:
             assert match.value == match.state, "a query's state does not match its index"
             self.readings.append((("account", match.id), match.state))
@@ -464,10 +489,12 @@ async def audit_accounts(simulation, runtime):
     return books
 
 
-async def a_day_in_town(simulation):
+async def a_day_in_town(simulation, only=None):
     random = simulation.random
     options = {name: random.choice(values) for name, values in OPTIONS.items()}
-    chosen = random.sample(PARTS, random.choices([1, 2, 3, 5], [72, 23, 3, 2])[0])
+    chosen = (
+        [only] if only else random.sample(PARTS, random.choices([1, 2, 3, 5], [72, 23, 3, 2])[0])
+    )
     parts = [part(simulation) for part in PARTS if part in chosen]
     simulation.note(f"{[type(part).__name__ for part in parts]} with {options}")
 

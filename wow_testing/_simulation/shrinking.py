@@ -9,6 +9,7 @@ from .faults import Fault, Plan, following
 from .trial import Result, Trial
 
 _MAX_RUNS: Final = 400
+_MAX_TURNS: Final = 500_000  # in all, since each run that is stuck takes many
 _MAX_LONE_FAULTS: Final = 150
 
 
@@ -16,13 +17,14 @@ def shrink(trial: Trial, failure: Result) -> Plan:
     calm = trial.run(following({}))
     if calm.symptom == failure.symptom:
         return {}
-    runs_left = _MAX_RUNS
+    runs_left, turns_left = _MAX_RUNS, _MAX_TURNS
 
     def first_failing(plans: Iterator[Plan]) -> Plan | None:
-        nonlocal runs_left
-        while runs_left and (plan := next(plans, None)) is not None:
-            runs_left -= 1
-            if (result := trial.run(following(plan))).symptom == failure.symptom:
+        nonlocal runs_left, turns_left
+        while runs_left and turns_left > 0 and (plan := next(plans, None)) is not None:
+            result = trial.run(following(plan))
+            runs_left, turns_left = runs_left - 1, turns_left - result.turns
+            if result.symptom == failure.symptom:
                 return result.faults
         return None
 

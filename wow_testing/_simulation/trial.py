@@ -29,6 +29,7 @@ class Result:
     faults: Plan
     passed: Counter[Site]
     timeline: Timeline
+    turns: int
 
     @property
     def symptom(self) -> object:
@@ -55,7 +56,8 @@ class Trial:
             error = trio.run(
                 self._main, machine, watchdog, clock=machine.clock, instruments=[watchdog]
             )
-        return Result(watchdog.verdict or error, machine.faults, machine.passed, timeline)
+        error = watchdog.verdict or error
+        return Result(error, machine.faults, machine.passed, timeline, watchdog.turns)
 
     async def _main(self, machine: Machine, watchdog: Watchdog) -> BaseException | None:
         watchdog.task = trio.lowlevel.current_task()

@@ -23,18 +23,18 @@ class Watchdog(trio.abc.Instrument):
         self.task: Task | None = None  # the scenario's
         self.verdict: Stuck | None = None
         self._max_turns = max_turns
-        self._turns = 0
+        self.turns = 0
         self._idle_turns = 0
 
     def before_io_wait(self, timeout: float) -> None:
-        self._turns += 1
-        if self._turns % _LOOK_EVERY and not self._idle_turns:
+        self.turns += 1
+        if self.turns % _LOOK_EVERY and not self._idle_turns:
             return
         trio_now = trio.lowlevel.current_statistics()
         is_quiet = not trio_now.tasks_runnable and trio_now.seconds_to_next_deadline == math.inf
         self._idle_turns = self._idle_turns + 1 if is_quiet else 0
         is_idle = self._idle_turns > _PATIENCE_TURNS
-        if self.task is None or not (is_idle or self._turns > self._max_turns):
+        if self.task is None or not (is_idle or self.turns > self._max_turns):
             return
         if self.verdict is None:
             why = f"it was still running after {self._max_turns:,} turns (max_turns)"
