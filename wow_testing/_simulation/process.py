@@ -82,10 +82,13 @@ class Process:
             return
         if any(isinstance(it, trio.Cancelled) for it in causes) and not self.is_dead:
             raise error  # The scenario has cancelled the run.
-        if self._disk_fault is not None and all(map(_is_store_failure, causes)):
+        if self._disk_fault is not None and any(map(_is_store_failure, causes)):
             self.crash(self._disk_fault)
-        else:
-            self._failure = self._failure or error
+            _, rest = BaseExceptionGroup("", [error]).split(_is_store_failure)
+            if rest is None:
+                return
+            error = rest.exceptions[0]
+        self._failure = self._failure or error
 
     def crash(self, fault: Fault) -> None:
         if not self.is_dead:
