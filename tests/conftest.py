@@ -39,9 +39,10 @@ def new_url(postgres):
 
 @pytest.fixture(params=[*STORES, "postgres"])
 def new_location(request, tmp_path):
-    if request.param == "postgres":
-        return request.getfixturevalue("new_url")
     numbers = itertools.count()
+    if request.param == "postgres":
+        postgres = request.getfixturevalue("postgres")
+        return lambda: postgres.emptied(f"reused_{next(numbers)}")
     return lambda: STORES[request.param](tmp_path / f"store-{next(numbers)}")
 
 

@@ -5,7 +5,7 @@ import shutil
 import socket
 import subprocess
 import tempfile
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psycopg
@@ -26,6 +26,7 @@ class Postgres:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.port = probe.getsockname()[1]
         self._directory = Path(directory)
+        self._used = set()
         self._user = "postgres" if os.geteuid() == 0 else None  # It refuses to run as root.
         if self._user:
             shutil.chown(directory, self._user)
@@ -43,6 +44,16 @@ class Postgres:
         with psycopg.connect(self.url(), autocommit=True) as connection:
             cursor = connection.execute(statement, arguments or None)
             return cursor.fetchall() if cursor.description else None
+
+    def emptied(self, schema):
+        """A URL with nothing stored under it. This is far quicker than making tables anew."""
+        if schema in self._used:
+            tables = "records", "rows", "receipts", "nodes", "members", "leases", "messages"
+            deletes = "".join(f"DELETE FROM {schema}.{table}; " for table in tables)
+            with suppress(psycopg.errors.UndefinedTable):
+                self.execute(f"{deletes} UPDATE {schema}.counter SET position = 0")
+        self._used.add(schema)
+        return self.url(schema)
 
     def start(self):
         self._run("pg_ctl", "start", "--wait", "--log", self._directory / "log")

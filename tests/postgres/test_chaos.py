@@ -37,7 +37,7 @@ class Nodes:
         """Until these alone have the lanes, in even shares, and each has paid some more."""
         before = {name: len(self.noted("paid", [name])) for name in names}
         shares = [(OPTIONS["partitions"] // len(names),)] * len(names)
-        query = f"SELECT count(*) FROM {self.schema}.leases WHERE program > 0 AND role = '' GROUP BY node"
+        query = f"SELECT count(*) FROM {self.schema}.leases WHERE role = '' GROUP BY node"
         deadline = time.monotonic() + PATIENCE_SECONDS
         while not (
             all(len(self.noted("paid", [name])) > before[name] + 15 for name in names)

@@ -81,6 +81,9 @@ async def test_a_parked_record_and_its_ids_later_ones_are_kept(deployed, autojum
 async def test_an_erased_id_leaves_the_files_once_consumers_are_told(
     location, tmp_path, autojump_clock
 ):
+    if location.startswith("postgresql:"):
+        pytest.skip("the files are the server's")
+
     def on_disk(id):
         return any(id in it.read_bytes() for it in tmp_path.rglob("*") if it.is_file())
 

@@ -70,6 +70,8 @@ class StateCache:
     def put(self, address: Address, memory: Memory) -> None:
         if memory.size > self._max_bytes:
             return
+        if address in self._memories:
+            self.bytes -= self._memories[address].size
         self._memories[address] = memory
         self.bytes += memory.size
         while self.bytes > self._max_bytes or len(self._memories) > self._max_count:

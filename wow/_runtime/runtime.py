@@ -95,6 +95,11 @@ class Runtime:
                 await trio.lowlevel.checkpoint_if_cancelled()
                 if not kernel.is_open:
                     raise kernel.why_closed(f"program {program.name!r}")
+                if any(it.number == listing.number for it in kernel.deployments.values()):
+                    raise DefinitionError(
+                        f"program {program.name!r} is deployed here under its old name. Open a new "
+                        "runtime to deploy it under this one."
+                    )
                 deployment = Deployment(kernel, program, listing, runners)
                 kernel.deployments[program.name] = deployment
                 deployment.start()

@@ -95,9 +95,15 @@ class Node(Solo):
         self._has_resumed = True
         self.leases.bell.ring()
 
-    def share(self, role: Role) -> Share:
+    async def share(self, role: Role) -> Share:
         deployment, committer = self.partitions[role[0]].deployment, self.kernel.committer
-        return EvenShare(self.leases, role, deployment.is_current, partial(committer.observe, 0))
+        share = EvenShare(self.leases, role, deployment.is_current, partial(committer.observe, 0))
+        try:
+            await self.leases.next_round()
+        except BaseException:
+            share.close()
+            raise
+        return share
 
     async def hold(
         self, role: Role, partitions: Collection[int] = (0,), *, leases: float = math.inf

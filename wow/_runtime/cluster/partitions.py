@@ -24,13 +24,16 @@ class Partitions:
         self._kernel = deployment.kernel
         self.deployment = deployment
         self.epochs: dict[int, int] = {}
+        self._last_willing = trio.current_time()
 
     def is_willing(self) -> bool:
         return self.deployment.is_current() and not self._node.is_retiring()
 
     async def offer(self, held: Mapping[int, int], quota: int) -> None:
         await self._give_up({it for it, epoch in self.epochs.items() if held.get(it) != epoch})
-        if not self.is_willing():
+        if self.is_willing():
+            self._last_willing = trio.current_time()
+        else:
             quota = 0
         if (surplus := len(self.epochs) - quota) > 0:
             await self._kernel.snapshotter.take_wanted()
@@ -47,12 +50,13 @@ class Partitions:
     def _busy(self) -> set[int]:
         """A move would cut a `RunOnce` short, or leave a drain's letters with no node to go to."""
         kernel = self._kernel
+        is_overdue = trio.current_time() > self._last_willing + kernel.options.drain
+        if kernel.committer.failure is not None or (is_overdue and not kernel.draining):
+            return set()
         return {
             self.deployment.partition_of(lane.id)
             for lane in self.deployment.lanes.values()
-            if kernel.committer.failure is None
-            and (lane.unanswered or lane.operations)
-            and (kernel.draining or _has_claim(lane))
+            if (lane.unanswered or lane.operations) and (kernel.draining or _has_claim(lane))
         }
 
     async def _give_up(self, partitions: Collection[int]) -> None:

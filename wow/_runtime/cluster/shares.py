@@ -23,7 +23,6 @@ class EvenShare(Share):
         self._in_use: dict[int, int] = {}
         self.has_changed = True
         leases.holders[role] = self
-        leases.bell.ring()
 
     def is_willing(self) -> bool:
         return self._is_current()

@@ -61,7 +61,7 @@ class Solo:
     def announce_resumption(self) -> None:
         """Tell the others that work or ids which they have parked may be able to go on."""
 
-    def share(self, role: Role) -> Share:
+    async def share(self, role: Role) -> Share:
         """Divide the partitions evenly with the other nodes that ask for this role."""
         return Share()
 

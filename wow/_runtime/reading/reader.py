@@ -75,13 +75,14 @@ class Reader:
         partitions: frozenset[int],
         limit: int,
         share: Share,
+        assigned: frozenset[int],
     ) -> None:
         self.deployment = deployment
         self.kernel = deployment.kernel
         self.rows = rows
         self.registration = registration
         self.partitions = partitions  # those asked for
-        self._assigned = partitions  # those of them that are this node's
+        self._assigned = assigned  # those of them that are this node's
         self._share = share
         self._is_placed = True
         self.is_open = True

@@ -69,14 +69,18 @@ class Readers:
                 self._check_not_read(deployment, rows, owned)
                 # A read model's file is on one node, and needs every partition.
                 if partitions is None and kind != "read model":
-                    share = kernel.cluster.share(_role(deployment, rows))
+                    share = await kernel.cluster.share(_role(deployment, rows))
                 else:
                     share = await self._hold(deployment, rows, owned)
                 leases.callback(share.close)
                 registration = await self._find_or_register(deployment, rows, kind, topic, start)
-                cursor = await self.take_cursor(rows, frozenset() if share.has_changed else owned)
+                if (assigned := await share.accept()) is None:
+                    assigned = owned
+                cursor = await self.take_cursor(rows, assigned)
                 await kernel.cluster.catch_up()
-                reader = Reader(deployment, rows, registration, cursor, owned, limit, share)
+                reader = Reader(
+                    deployment, rows, registration, cursor, owned, limit, share, assigned
+                )
                 self._live[reader] = None
             try:
                 yield reader

@@ -104,6 +104,7 @@ class Link:
         self._lock = threading.Lock()
         self._connection: Connection | None = None
         self._process: Row | None = None
+        self.on_reconnect: str | None = None  # takes again the locks that the session had
 
     def rows(self, query: str, *arguments: object, writes: bool = False) -> list[Row]:
         def fetch(connection: Connection) -> list[Row]:
@@ -177,6 +178,9 @@ class Link:
             if time.monotonic() > connection.deadline:
                 raise psycopg.OperationalError("the process of a lost connection does not end")
         self._process = process
+        if self.on_reconnect and connection.execute(self.on_reconnect).fetchall() != [(True,)]:
+            self._drop()
+            raise psycopg.OperationalError("another process has locked the store")
         return connection
 
 

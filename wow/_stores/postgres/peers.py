@@ -25,12 +25,13 @@ class PostgresPeers:
 
     def lock_store(self, link: Link, *, alone: bool) -> None:
         function = "pg_try_advisory_lock" if alone else "pg_try_advisory_lock_shared"
-        [(locked,)] = link.rows(f"SELECT {function}('nodes'::regclass::oid::integer, 0)")
-        if not locked:
+        lock = f"SELECT {function}('nodes'::regclass::oid::integer, 0)"
+        if link.rows(lock) != [(True,)]:
             raise StoreLockedError(
-                f"{self._server.address} is open in another runtime, and one on a mock clock "
-                "cannot share it. Close the other first, or use another schema."
+                f"{self._server.address} is open in another runtime or command, and one of the two "
+                "needs it alone, as a repair or a mock clock does. Close the other first."
             )
+        link.on_reconnect = lock
 
     def renew(
         self, seconds: float, wanted: Sequence[tuple[Role, int]], released: Collection[int]
