@@ -102,7 +102,8 @@ async def test_handles_answer_and_raise_as_they_do_in_trio(location):
 
 
 @in_asyncio
-async def test_a_failure_to_open_is_plain(location):
+async def test_a_failure_to_open_is_plain(tmp_path):
+    location = tmp_path / "store.db"  # a store that only one runtime can open
     async with hosted(location):
         with pytest.raises(wow.StoreLockedError):
             async with hosted(location):

@@ -22,7 +22,7 @@ AGGREGATES, CALLERS = 1000, 256
 THREAD_COUNTS = 1, 2, 4, 8, 16
 
 
-def peer(port, schema, threads, count=3000):
+def peer(port, schema, threads, count=2000):
     """Each thread has aggregates of its own, so that none conflicts with another."""
     settings = {
         "PERSISTENCE_MODULE": "eventsourcing.postgres",

@@ -5,9 +5,11 @@ from contextlib import AsyncExitStack, asynccontextmanager
 import attrs
 import pytest
 import trio
+import trio.testing
 from bank import Account, Deposit, Deposited, Divide, Withdraw, account, define, slow_account, start
 
 import wow
+from wow._runtime.reading.sweep import sweep
 
 IDS = [f"id-{number}" for number in range(24)]
 PARTITIONS = 4
@@ -320,3 +322,33 @@ async def test_a_partition_does_not_move_while_it_has_a_run_once_running(url):
                     if state != "charging":
                         break
                 assert state == "charged"
+
+
+async def test_nodes_that_stop_together_finish_each_others_messages(node):
+    async def run(callers):
+        async with node(slow_account, drain=3600) as handle:
+            handles.append(handle)
+            await until(lambda: len(handles) == 2 and all(map(owned_by, handles)))
+            calls.extend([await start(callers, handle.send, id, Deposit(1, 0.05)) for id in IDS])
+            await trio.testing.wait_all_tasks_blocked()
+
+    handles, calls = [], []
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(run, nursery)
+        nursery.start_soon(run, nursery)
+    assert sorted(call.outcome.version for call in calls) == [1] * len(IDS) + [2] * len(IDS)
+
+
+async def test_a_node_passes_over_a_program_that_another_is_sweeping(node):
+    def cents(account: Account) -> int:
+        return account.cents
+
+    published = define(topics={"cents": cents})
+    async with node(published) as here, node(published, drop_unread_topics=True) as there:
+        await here.send("a", Deposit(1))
+        kernel, log = there._deployment.kernel, there._deployment.listing.topics["cents"]
+        async with here._deployment.kernel.readers.excluding_sweeps(1, wait=True):
+            await sweep(kernel)
+            assert kernel.storage.store.count_log(log, 0) == 1
+        while kernel.storage.store.count_log(log, 0):
+            await sweep(kernel)
