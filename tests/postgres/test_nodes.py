@@ -352,3 +352,34 @@ async def test_a_node_passes_over_a_program_that_another_is_sweeping(node):
             assert kernel.storage.store.count_log(log, 0) == 1
         while kernel.storage.store.count_log(log, 0):
             await sweep(kernel)
+
+
+async def test_a_send_goes_on_once_its_receiver_on_another_node_is_resumed(pair):
+    def init(to: str, ctx: wow.Context) -> str:
+        return to
+
+    def update(state: str, message: str, ctx: wow.Context) -> str:
+        assert not broken
+        return message
+
+    def react(state: str, report: str, ctx: wow.Context) -> str:
+        return report
+
+    def work(state):
+        send = wow.Send(relay, state, "heard", accepted="delivered", rejected=lambda _: "refused")
+        return {"send": send} if state in IDS else {}
+
+    broken = True
+    relay = wow.Entity("relay", init=init, update=update, react=react, work=work)
+    async with pair(relay) as (here, there, receiver):
+        sender = owned_by(here)[0]
+        await here.create(receiver, "waiting")
+        await here.create(sender, receiver)
+        await until(lambda: here._deployment.lanes[sender].parked)
+        assert await here.resume(receiver) == "suspended again"
+        broken = False
+        assert await here.resume(receiver) == "resumed"
+        async for state in there.watch(sender):
+            if state == "delivered":
+                break
+        assert (await here.read(receiver), await here.version(receiver)) == ("heard", 2)

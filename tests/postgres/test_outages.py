@@ -7,6 +7,7 @@ import threading
 from contextlib import closing, suppress
 
 import pytest
+from bank import Deposit, account
 
 import wow
 from wow._stores.locations import store_opener
@@ -69,3 +70,16 @@ def test_the_outcome_is_unknown_only_if_it_cannot_be_read_back(store, proxy):
     assert whole_stream(store, "a") == [b"[1]", b"[2]"]
     with pytest.raises(wow.StoreError, match="Open it again"):
         store.commit([event("a", 3)], 0)
+
+
+async def test_no_call_outwaits_the_patience_and_the_node_says_that_it_has_failed(proxy, new_url):
+    url = new_url(port=proxy.server_address[1], patience=1)
+    async with wow.open_runtime(url) as runtime:
+        accounts = await runtime.deploy(account)
+        await accounts.send("a", Deposit(1))
+        proxy.is_down = True
+        with pytest.raises(wow.OutcomeUnknown):
+            await accounts.send("a", Deposit(1))
+        with pytest.raises(wow.StoreError):
+            await accounts.read("b")
+        assert not runtime.health().ok

@@ -14,7 +14,7 @@ from wow._stores.postgres.group import lay_out
 from wow._stores.postgres.link import Connection, Link, Server
 from wow._stores.postgres.peers import PostgresPeers
 from wow._stores.postgres.reads import Reads
-from wow._stores.protocol import Change, Commit, Receipt
+from wow._stores.protocol import Change, Commit, Receipt, RequestKey
 
 _VACUUM_SECONDS: Final = 3600
 _EXPIRE: Final = """
@@ -60,6 +60,7 @@ class PostgresStore(Reads):
 
     def commit(self, changes: Sequence[Change], now: float) -> Commit:
         conflicts: dict[int, Receipt | None] = {}
+        receipts: dict[RequestKey, Receipt | None] = {}
         lost: set[int] = set()
         withdrawn: set[int] = set()
         standing = changes
@@ -70,27 +71,13 @@ class PostgresStore(Reads):
                 position, *obstacles = self._link.call("commit_group", arguments, writes=True)
                 if position is not None:
                     return Commit(conflicts, position, lost, withdrawn)
-                lost.update(obstacles[0] or ())
-                withdrawn.update(obstacles[1] or ())
-                asked = [
-                    (it.program, it.id, it.request) for it in standing if it.request is not None
-                ]
-                known = [asked[number - 1] for number in obstacles[2] or ()]
-                receipts = dict(zip(known, self.receipts(known, now) if known else (), strict=True))
-                held_back = set()
-                for index, change in enumerate(changes):
-                    owner = change.program, change.id
-                    receipt = receipts.get((*owner, change.request or b""))
-                    if (
-                        receipt
-                        or index in conflicts
-                        or owner in held_back
-                        or change.lease in lost
-                        or (change.answer and change.answer[0] in withdrawn)
-                    ):
-                        conflicts[index] = conflicts.get(index) or receipt
-                        if change.id:
-                            held_back.add(owner)
+                epochs, tickets, known = (it or () for it in obstacles)
+                lost.update(epochs)
+                withdrawn.update(tickets)
+                asked = _requests(standing)
+                keys = [asked[number - 1] for number in known]
+                receipts.update(zip(keys, self.receipts(keys, now) if keys else (), strict=True))
+                conflicts = _judge(changes, receipts, lost, withdrawn)
                 standing = [it for index, it in enumerate(changes) if index not in conflicts]
             return Commit(conflicts, self.last_position(), lost, withdrawn)
 
@@ -146,3 +133,26 @@ class PostgresStore(Reads):
         except WowError:
             self._refusal = "one has failed. Open it again"
             raise
+
+
+def _requests(changes: Sequence[Change]) -> list[RequestKey]:
+    return [(it.program, it.id, it.request) for it in changes if it.request is not None]
+
+
+def _judge(
+    changes: Sequence[Change],
+    receipts: dict[RequestKey, Receipt | None],
+    lost: set[int],
+    withdrawn: set[int],
+) -> dict[int, Receipt | None]:
+    conflicts = {}
+    held_back = set()
+    for index, change in enumerate(changes):
+        owner = change.program, change.id
+        receipt = None if change.request is None else receipts.get((*owner, change.request))
+        is_withdrawn = change.answer is not None and change.answer[0] in withdrawn
+        if receipt or is_withdrawn or change.lease in lost or owner in held_back:
+            conflicts[index] = receipt
+            if change.id:  # Changes of no id do not rest on each other.
+                held_back.add(owner)
+    return conflicts
