@@ -180,7 +180,7 @@ class Aggregates(Handle[S, C], Generic[S, C, E]):
     async def _read_version(self, id: str, version: int) -> S:
         check_count("version", version, least=0)
         program, id = self._deployment.program, self._deployment.check_id(id)
-        memory, _ = await loading.load(self._deployment, id, version=version)
+        memory = await loading.load(loading.Fetch(self._deployment, id), until=version)
         reached = memory.standing.version
         if not reached:
             await self._existing(id)

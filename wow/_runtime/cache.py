@@ -18,7 +18,7 @@ _BYTES_PER_WORK: Final = 500
 _BYTES_PER_JSON_BYTE: Final = 4
 
 
-class Memory(msgspec.Struct):
+class Memory(msgspec.Struct, gc=False):
     """What is known of an id without asking the store."""
 
     standing: Standing  # as committed
@@ -27,13 +27,12 @@ class Memory(msgspec.Struct):
     size: int = 0
 
     def estimate_size(self, state_json_bytes: int) -> None:
-        work = self.standing.ledger.work.values()
-        self.size = (
-            _BYTES_PER_ENTRY
-            + _BYTES_PER_JSON_BYTE * state_json_bytes
-            + sum(_BYTES_PER_WORK + len(entry.value) for entry in work)
-            + sum(_BYTES_PER_RECEIPT + len(key) + len(it.body) for key, it in self.recent.items())
-        )
+        size = _BYTES_PER_ENTRY + _BYTES_PER_JSON_BYTE * state_json_bytes
+        for entry in self.standing.ledger.work.values():
+            size += _BYTES_PER_WORK + len(entry.value)
+        for request, receipt in self.recent.items():
+            size += _BYTES_PER_RECEIPT + len(request) + len(receipt.body)
+        self.size = size
 
 
 class StateCache:

@@ -26,6 +26,7 @@ from .lane import INSIDE_A_LANE, Lane
 from .layout import Listing, Spaces, due_key, id_pages
 from .letter import Chore, Letter
 from .runner import RunnerTable
+from .warming import Warmer
 from .watching import StandingWatch, Watchers
 
 logger = logging.getLogger("wow")
@@ -50,6 +51,7 @@ class Deployment:
         self.cold_reads: dict[str, object] = {}
         self._context = contextvars.copy_context()
         self._retrying = False
+        self.warmer = Warmer(self)
         self.watchers = Watchers()
         self.indexes = Indexes(self, whole=listing.index_code == program.index_code)
         sourced = isinstance(program, Aggregate)
@@ -229,7 +231,7 @@ class Deployment:
         if id not in self.lanes and self.owns(id):
             self.cold_reads[id] = token
         try:
-            memory, _ = await loading.load(self, id)
+            memory = await loading.load(loading.Fetch(self, id))
         finally:
             is_current = self.cold_reads.get(id) is token
             if is_current:

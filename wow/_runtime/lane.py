@@ -1,8 +1,8 @@
 """A lane takes one id's letters in order, steps on each, and stages the change.
 
 A letter that finds its lane loaded and free is stepped on the spot, in the sender's task. The lane
-has a task of its own only while there is something to wait for: a load, an async `decide`, or the
-letters behind those. So a command usually costs one task switch, and an idle id costs no task.
+has a task of its own only while there is something to wait for: a long replay, an async `decide`,
+or the letters behind those. So a command usually costs one task switch, and an idle id no task.
 
 A lane decides ahead of the committer: `decided` is the standing after every staged letter, and
 `memory.standing` is the standing after every answered one. It also decides ahead of the receipts.
@@ -132,6 +132,50 @@ class Lane:
             self.warnings += (problem,)
             logger.log(level, problem, self, *args)
 
+    # The warmer calls these in turn for a lane that is not loaded, in place of the lane's task.
+
+    def first_read(self) -> tuple[list[Letter], loading.Fetch]:
+        letters, requests = self._unchecked_requests()
+        return letters, loading.Fetch(
+            self.deployment, self.id, requests, self.kernel.clock.seconds()
+        )
+
+    def begin_with(
+        self, memory: Memory, letters: list[Letter], receipts: Sequence[Receipt | None]
+    ) -> None:
+        if self.halted:
+            return
+        self.memory, self.decided = memory, memory.standing
+        self._note_receipts(letters, receipts)
+        if memory.standing.ledger.under_way:
+            self.kernel.operations.follow(self)
+        if memory.standing.version >= memory.snapshot_due:
+            self.kernel.snapshotter.want(self.deployment, self.id, memory)
+
+    def step_ready(self) -> Letter | None:
+        """Step on up to `max_batch` letters. If one has to be awaited, stop there and give it."""
+        for _ in range(self.kernel.options.max_batch):
+            if not self._queue or self.halted:
+                break
+            letter, before, now = next(iter(self._queue)), self.decided, self.kernel.clock.now()
+            assert before is not None
+            if self._must_catch_up(letter, before, now):
+                letter = Letter(self, chore=partial(chores.handle_due, self.deployment.program))
+                self._count_in(letter)
+            elif letter.erases if letter.chore else self._awaits:
+                return letter
+            else:
+                del self._queue[letter]
+            self._step(letter, before, now)
+        return None
+
+    def go_on(self) -> None:
+        """Give the lane a task of its own, if it has letters left."""
+        if self._queue and not self.halted:
+            self.deployment.spawn(self._run, name=f"wow lane {self}")
+        else:
+            self._stop()
+
     # The committer calls one of these three for each staged letter.
 
     def settle(self, letter: Letter, now: float) -> None:
@@ -219,7 +263,10 @@ class Lane:
     def _start_task(self) -> None:
         if not (self._has_task or self.halted):
             self._has_task = True
-            self.deployment.spawn(self._run, name=f"wow lane {self}")
+            if self.decided is None:
+                self.deployment.warmer.add(self)
+            else:
+                self.go_on()
 
     @trio.lowlevel.enable_ki_protection
     async def _run(self) -> None:
@@ -237,31 +284,26 @@ class Lane:
         finally:
             if (self._queue or self._deciding) and not self.halted:
                 self.withdraw_all(ClosedError("the runtime stopped. Nothing was stored."))
-            self._has_task = False
+            self._stop()
+
+    def _stop(self) -> None:
+        self._has_task = False
+        if not self.unanswered:
             self.rest_if_idle(trio.current_time())
 
     async def _take_turn(self) -> None:
-        kernel = self.kernel
         if self.decided is None:
-            await self._load()
-        for _ in range(kernel.options.max_batch):
-            if not self._queue or self.halted:
+            letters, fetch = self.first_read()
+            self.begin_with(await loading.load(fetch), letters, fetch.receipts)
+        for _ in range(self.kernel.options.max_batch):
+            if (letter := self.step_ready()) is None:
                 return
-            letter, before, now = next(iter(self._queue)), self.decided, kernel.clock.now()
-            assert before is not None
-            if self._must_catch_up(letter, before, now):
-                due = Letter(self, chore=partial(chores.handle_due, self.deployment.program))
-                self._count_in(due)
-                self._step(due, before, now)
-            elif letter.erases:
+            if letter.erases:
                 await self._erase(letter)
-            elif not self._awaits or letter.chore:
-                del self._queue[letter]
-                self._step(letter, before, now)
             elif letter.request is not None and not letter.looked_up:
                 await self._look_up_receipts()
             else:
-                await self._step_async(letter, before, now)
+                await self._step_async(letter)
 
     def _must_catch_up(self, letter: Letter, before: Standing, now: datetime) -> bool:
         due = before.ledger.due
@@ -270,7 +312,9 @@ class Lane:
         # A drain stops timers, except that a message it has taken must still come after them.
         return letter.chore is None or not self.kernel.draining
 
-    async def _step_async(self, letter: Letter, before: Standing, now: datetime) -> None:
+    async def _step_async(self, letter: Letter) -> None:
+        before, now = self.decided, self.kernel.clock.now()
+        assert before is not None
         if letter.patience is not None:
             letter.patience.deadline = math.inf
         del self._queue[letter]
@@ -294,18 +338,6 @@ class Lane:
         self.memory.snapshot_due = self.deployment.first_snapshot_due
         for waiting in self._queue:
             waiting.stored_receipt = None
-
-    async def _load(self) -> None:
-        letters, requests = self._unchecked_requests()
-        memory, receipts = await loading.load(self.deployment, self.id, requests)
-        if self.halted:
-            return
-        self.memory, self.decided = memory, memory.standing
-        self._note_receipts(letters, receipts)
-        if memory.standing.ledger.under_way:
-            self.kernel.operations.follow(self)
-        if memory.standing.version >= memory.snapshot_due:
-            self.kernel.snapshotter.want(self.deployment, self.id, memory)
 
     async def _look_up_receipts(self) -> None:
         """An async `decide` may be costly or call outside, so it is not run on a guess."""

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Final
 import msgspec
 
 from .._errors import CorruptStoreError, DefinitionError, InvalidValueError
-from .._model.ledger import Standing
+from .._model.ledger import Ledger, Standing
 from .._model.program import Aggregate
 from .._model.reconcile import load_stored
 from .._model.records import Recorded, open_events, open_records
@@ -31,8 +31,8 @@ class Fetch(msgspec.Struct, gc=False):
 
     deployment: "Deployment"
     id: str
-    requests: Sequence[bytes]
-    now: float
+    requests: Sequence[bytes] = ()  # whose receipts are wanted
+    now: float = 0
 
     head: Head | None = None
     snapshot: Snapshot | None = None
@@ -61,35 +61,51 @@ def fetch_all(store: Store, fetches: list[Fetch]) -> list[Fetch]:
     for fetch, stream in zip(sourced, store.streams(ranges) if ranges else (), strict=True):
         fetch.stream = stream
     keys = [(it.deployment.number, it.id, request) for it in fetches for request in it.requests]
-    receipts = iter(store.receipts(keys, fetches[0].now) if keys else ())
+    receipts = iter(store.receipts(keys, max(it.now for it in fetches)) if keys else ())
     for fetch in fetches:
         fetch.receipts = [next(receipts) for _ in fetch.requests]
     return fetches
 
 
-async def load(
-    deployment: "Deployment", id: str, requests: Sequence[bytes] = (), *, version: int | None = None
-) -> tuple[Memory, Sequence[Receipt | None]]:
-    """Where the id stands, or stood at a version, and the receipt of each request."""
+def restore(fetch: Fetch, until: int | None = None) -> Memory:
+    """Where the id stands by its first read alone, which may hold only some of its events."""
+    deployment, head = fetch.deployment, fetch.head
     kernel, program = deployment.kernel, deployment.program
-    deployment.check_readable(id)
-    fetch = Fetch(deployment, id, requests, kernel.clock.seconds())
-    await kernel.storage.loader.batched(kernel.fetch_all, fetch)
-    head = fetch.head
-    standing = unborn(program, kernel.new_life())
+    standing = unborn(program, "" if head else kernel.new_life())
     ledger = kernel.catalog.names.with_current_receivers(head.ledger) if head else standing.ledger
     snapshot_due = deployment.first_snapshot_due
-    try:
-        if isinstance(program, Aggregate):
-            start, length, state = await _replay(deployment, fetch, version)
-            snapshot_due += start
-            standing = Standing(length, state, ledger)
-        elif head is not None:
+    if isinstance(program, Aggregate):
+        if (start := _from_snapshot(fetch, ledger, until)) is not None:
+            snapshot_due += start.version
+            standing = _replay(fetch, start, fetch.stream.bodies, until)
+        else:
+            bodies = () if fetch.snapshot else fetch.stream.bodies
+            standing = _replay(fetch, Standing(0, program.initial, ledger), bodies, until)
+    elif head is not None:
+        try:
             state = load_stored(program.states, head.state, head.schema) if head.version else None
-            standing = Standing(head.version, state, ledger)
-    except InvalidValueError as error:
-        raise _misfit(deployment, id, error) from None
-    return Memory(standing, {}, snapshot_due), fetch.receipts
+        except InvalidValueError as error:
+            raise _misfit(deployment, fetch.id, error) from None
+        standing = Standing(head.version, state, ledger)
+    return Memory(standing, {}, snapshot_due)
+
+
+async def load(fetch: Fetch, until: int | None = None) -> Memory:
+    """Where the id stands, or stood at a version."""
+    deployment, id = fetch.deployment, fetch.id
+    deployment.check_readable(id)
+    await deployment.kernel.storage.loader.batched(deployment.kernel.fetch_all, fetch)
+    memory = restore(fetch, until)
+    length = fetch.stream.length if until is None else min(until, fetch.stream.length)
+    while (version := memory.standing.version) < length:
+        page = await _read_page(deployment, id, version, length - version)
+        if not page.bodies:
+            raise CorruptStoreError(
+                f"{deployment.program.at(id)}: event {version + 1} of {length} is missing. If the "
+                "id was not just erased, restore the store from a backup."
+            )
+        memory.standing = _replay(fetch, memory.standing, page.bodies, length)
+    return memory
 
 
 async def read_records(
@@ -103,29 +119,29 @@ async def read_records(
         raise _misfit(deployment, id, error) from None
 
 
-async def _replay(
-    deployment: "Deployment", fetch: Fetch, until: int | None
-) -> tuple[int, int, Any]:
-    """The version that the fold began at, the version that it reached, and the state there."""
-    program, id, snapshot = deployment.aggregate, fetch.id, fetch.snapshot
-    length = fetch.stream.length if until is None else min(until, fetch.stream.length)
-    start, state, bodies = 0, program.initial, () if snapshot else fetch.stream.bodies
-    if snapshot is not None and snapshot.version <= length:
+def _from_snapshot(fetch: Fetch, ledger: Ledger, until: int | None) -> Standing | None:
+    snapshot, states = fetch.snapshot, fetch.deployment.program.states
+    if snapshot is None or snapshot.version > fetch.stream.length:
+        return None
+    if until is None or snapshot.version <= until:
         with suppress(InvalidValueError):  # The events are the truth; a snapshot is a shortcut.
-            state = load_stored(program.states, snapshot.state, snapshot.schema)
-            start, bodies = snapshot.version, fetch.stream.bodies
-    version = start
-    while version < length:
-        bodies = bodies or (await _read_page(deployment, id, version, length - version)).bodies
-        if not bodies:
-            raise CorruptStoreError(
-                f"{program.at(id)}: event {version + 1} of {length} is missing. If the id was not "
-                "just erased, restore the store from a backup."
-            )
-        bodies = bodies[: length - version]
-        state = fold(program, id, state, open_events(program.events, bodies))
-        version, bodies = version + len(bodies), ()
-    return start, version, state
+            state = load_stored(states, snapshot.state, snapshot.schema)
+            return Standing(snapshot.version, state, ledger)
+    return None
+
+
+def _replay(fetch: Fetch, before: Standing, bodies: Sequence[bytes], until: int | None) -> Standing:
+    if until is not None:
+        bodies = bodies[: until - before.version]
+    if not bodies:
+        return before
+    program = fetch.deployment.aggregate
+    try:
+        events = open_events(program.events, bodies)
+    except InvalidValueError as error:
+        raise _misfit(fetch.deployment, fetch.id, error) from None
+    state = fold(program, fetch.id, before.state, events)
+    return Standing(before.version + len(bodies), state, before.ledger)
 
 
 async def _read_page(deployment: "Deployment", id: str, after: int, limit: float) -> Stream:
