@@ -37,11 +37,13 @@ def imported_libraries(package):
                 modules.update(alias.name for alias in node.names)
             elif isinstance(node, ast.ImportFrom) and not node.level:
                 modules.add(node.module)
+    modules.discard("typing_extensions")  # Only type checkers import it, and they bring their own.
     return {name.partition(".")[0] for name in modules} - sys.stdlib_module_names - PACKAGES
 
 
 def names_of(requirements):
-    return {re.match(r"[\w-]+", requirement)[0].replace("-", "_") for requirement in requirements}
+    names = {re.match(r"[\w-]+", requirement)[0] for requirement in requirements}
+    return {name.removesuffix("-api").replace("-", "_") for name in names}
 
 
 def test_the_wheel_holds_two_typed_packages_and_nothing_else(installed):

@@ -44,7 +44,8 @@ def open_runtime(
     No task or thread outlives the block.
 
     Args:
-        store: The path of a SQLite file, which is created if need be, or ``"memory:"``.
+        store: The path of a SQLite file, ``"journal:DIRECTORY"``, a ``"postgresql://"`` URL or
+            ``"memory:"``. It is created if need be.
         tables: On PostgreSQL, ``"existing"`` runs no DDL, and needs `wow create-tables` first.
         lease: On PostgreSQL, seconds of silence after which other nodes take this one's partitions.
         lane_capacity: Unanswered messages that one id may have before `Busy`.

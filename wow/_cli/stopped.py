@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from .._errors import NotFound, StoreLockedError
 from .._open import open_runtime
-from .._runtime.reading.cursors import ConsumerRows, Registration, pruned_key
+from .._runtime.reading.cursors import ConsumerRows, Registration, pruned_key, resumed
 from .._runtime.runtime import Runtime
 from .._stores.protocol import Change, RowWrite, Store
 from .._transfer.whole import sole_writer
@@ -61,17 +61,7 @@ class StoredConsumer:
     _registration: Registration
 
     def resume(self, id: str | None, *, skip: bool) -> int:
-        parked = self._rows.parked(self._store, id)
-        changes = {
-            id: replace(
-                it,
-                resumed=True,
-                erasure=it.erasure and not skip,
-                position=it.position + (skip and not it.erasure),
-            )
-            for id, it in parked.items()
-            if not it.resumed
-        }
+        changes = resumed(self._rows.parked(self._store, id), skip=skip)
         self._write(self._rows.to_park(changes))
         return len(changes)
 

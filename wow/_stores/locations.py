@@ -44,7 +44,7 @@ def store_opener(
     # A mistyped location must not quietly become a file of that name. One letter is a drive.
     if isinstance(location, str) and (mistake := re.match(r"$|:memory:|[a-z][\w+]+:", location)):
         raise ValueError(
-            f'store must be a file\'s path or "memory:", and not {mistake[0] + "..."!r}. For a '
-            "file with such a name, pass a pathlib.Path."
+            'store must be a file\'s path, "journal:DIRECTORY", "postgresql://..." or "memory:", '
+            f"and not {mistake[0] + '...'!r}. For a file with such a name, pass a pathlib.Path."
         )
     return partial(SQLiteStore, Path(location).absolute(), read_only=read_only)

@@ -10,6 +10,7 @@ from itertools import chain
 from typing import Literal, TypeAlias, TypeVar
 
 import msgspec
+from msgspec.structs import replace
 
 from ..._model.records import partition_of
 from ..._stores.protocol import RowWrite, Store
@@ -49,6 +50,20 @@ class Parked(msgspec.Struct, frozen=True, omit_defaults=True):
     error: str
     erasure: bool = False  # the id's erasure comes first, and is what failed
     resumed: bool = False
+
+
+def resumed(parked: Mapping[str, Parked], *, skip: bool) -> dict[str, Parked]:
+    """Those not yet resumed, as they are once resumed, with or without the record that failed."""
+    return {
+        id: replace(
+            it,
+            resumed=True,
+            erasure=it.erasure and not skip,
+            position=it.position + (skip and not it.erasure),
+        )
+        for id, it in parked.items()
+        if not it.resumed
+    }
 
 
 class Cursor:

@@ -15,7 +15,7 @@ from ..._limits import check_count, encode_name
 from ..._model.program import Aggregate
 from ..._stores.protocol import Role
 from ..cluster.solo import Mutex, Share
-from .cursors import ConsumerRows, Cursor, Kind, Mark, Registration, pruned_key
+from .cursors import ConsumerRows, Cursor, Kind, Mark, Registration, pruned_key, resumed
 from .reader import Reader
 
 if TYPE_CHECKING:
@@ -135,16 +135,7 @@ class Readers:
         async with self.lock:
             await self.registration(deployment, rows)
             parked = await storage.read(rows.parked, storage.store, id)
-            changes = {
-                id: replace(
-                    it,
-                    resumed=True,
-                    erasure=it.erasure and not skip,
-                    position=it.position + (skip and not it.erasure),
-                )
-                for id, it in parked.items()
-                if not it.resumed
-            }
+            changes = resumed(parked, skip=skip)
             # The commit wakes them, and they take the lock before they look.
             for reader in self._reading(deployment, rows) if changes else ():
                 reader.has_resumed_ids = True
