@@ -169,6 +169,12 @@ class Lane:
             self._step(letter, before, now)
         return None
 
+    def fail_read(self, error: WowError) -> None:
+        """Fail the letters that waited for a read. The next one tries again."""
+        if any(letter.chore for letter in self._queue):
+            self.deployment.retry_later(self, error)
+        self.withdraw_all(error)
+
     def go_on(self) -> None:
         """Give the lane a task of its own, if it has letters left."""
         if self._queue and not self.halted:
@@ -277,10 +283,7 @@ class Lane:
                 if self._queue:
                     await trio.lowlevel.checkpoint()
         except WowError as error:
-            # Only a read can have failed. The next letter tries again.
-            if any(letter.chore for letter in self._queue):
-                self.deployment.retry_later(self, error)
-            self.withdraw_all(error)
+            self.fail_read(error)
         finally:
             if (self._queue or self._deciding) and not self.halted:
                 self.withdraw_all(ClosedError("the runtime stopped. Nothing was stored."))

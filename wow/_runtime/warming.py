@@ -1,7 +1,7 @@
 """Loading the lanes that have just been activated, many with one read and in one task.
 
-Most ids load from their first read. A lane with a longer replay, or whose read fails, falls back on
-its own task, which loads it alone and gives its callers their own error.
+Most ids load from their first read. A lane with a longer replay, or whose batch fails, falls back
+on its own task and loads alone, so that one id's damage fails no other.
 """
 
 from collections import deque
@@ -48,7 +48,9 @@ class Warmer:
         wanted = [cold[n].first_read() for n in range(min(len(cold), _LANES_IN_A_BATCH))]
         try:
             await kernel.storage.loader.run(partial(kernel.fetch_all, [it for _, it in wanted]))
-        except WowError:
+        except WowError as error:
+            if len(wanted) == 1:
+                cold[0].fail_read(error)
             for _ in wanted:
                 cold.popleft().go_on()
             return
