@@ -50,6 +50,7 @@ class Rehearsal:
     def subject(self, program: Entity[S, Any, C], id: str) -> Subject[S, C, Never]: ...
     def subject(self, program: AnyProgram, id: str) -> Subject[Any, Any, Any]:
         """One id of a deployed program. It need not exist yet."""
+        _require_program(program)
         if self._stage.programs.get(program.name) is not program:
             raise DefinitionError(
                 f"{program!r} is not deployed, or another version is. Pass it to Rehearsal() or to "
@@ -99,8 +100,7 @@ class Rehearsal:
         Raises:
             DefinitionError: What is stored does not fit it. The old version stays.
         """
-        if not isinstance(program, Aggregate | Entity):
-            raise TypeError(f"a program is a wow.Aggregate or a wow.Entity, got {program!r}")
+        _require_program(program)
         old = self._stage.programs.get(program.name)
         if old is None:
             self._stage.add(program)
@@ -109,3 +109,8 @@ class Rehearsal:
             Fitting(program, ()).check_listing(listing)
             self._stage.restart(self._stage.programs | {program.name: program})
         self._stage.settle()
+
+
+def _require_program(program: object) -> None:
+    if not isinstance(program, Aggregate | Entity):
+        raise TypeError(f"a program is a wow.Aggregate or a wow.Entity, got {program!r}")

@@ -124,3 +124,8 @@ def test_a_timer_that_is_always_due_fails_instead_of_hanging(monkeypatch):
     program = define_order(work=lambda it: {"x": wow.Timer(it.until, Report(str(len(it.log))))})
     with pytest.raises(AssertionError, match="still busy"):
         Rehearsal(program).create(program, "o", Place(1)).fire("x")
+
+
+def test_a_subject_is_asked_for_by_its_program_and_not_by_a_name():
+    with pytest.raises(TypeError, match="got 'order'"):
+        Rehearsal(ORDER).subject("order", "o")

@@ -24,6 +24,7 @@ from wow._codec.form import (
     too_deep,
 )
 from wow._codec.scalars import BOOL, INT, STR
+from wow._codec.scopes import signature
 
 _NEEDS_NO_CALL = {STR: "type({0}) is str", BOOL: "type({0}) is bool", INT: "type({0}) is int"}
 _SMALL = 2**30 - 1  # CPython compares ints of one digit fastest
@@ -142,7 +143,7 @@ def _arguments(cls: type, fields: Sequence[Field]) -> str:
     """Positional as far as they can be, since keywords make a class's call much slower."""
     waiting = {field.parameter: f"x{i}" for i, field in enumerate(fields) if field.parameter}
     positional = []
-    for parameter in inspect.signature(cls).parameters.values():
+    for parameter in signature(cls).parameters.values():
         if parameter.kind is not parameter.POSITIONAL_OR_KEYWORD or parameter.name not in waiting:
             break
         positional.append(waiting.pop(parameter.name))

@@ -23,7 +23,8 @@ class Codec(Generic[T]):
     """Stores the values of one annotation, which is checked here and now.
 
     `immutable` refuses lists, sets and dicts. `classes` are those that an `object` in the
-    annotation may hold, besides the ones that the annotation names.
+    annotation may hold, besides the ones that the annotation names. `noun` is what errors call a
+    value.
     """
 
     def __init__(
@@ -33,7 +34,9 @@ class Codec(Generic[T]):
         immutable: bool = False,
         migrations: Sequence[Migration] = (),
         classes: Mapping[str, type] | None = None,
+        noun: str = "value",
     ) -> None:
+        self._noun = noun
         self._annotation = annotation
         self._immutable = immutable
         self._migrations = tuple(migrations)
@@ -180,7 +183,8 @@ class Codec(Generic[T]):
     def _invalid(self, failure: BaseException, value: object = None) -> InvalidValueError:
         if isinstance(failure, UnicodeEncodeError):
             failure = _lone_surrogate(failure.object, value, self._root)
-        return InvalidValueError(str(too_deep() if type(failure) is RecursionError else failure))
+        misfit = failure if isinstance(failure, Misfit) else too_deep()
+        return InvalidValueError(misfit.explain(f"the {self._noun}"))
 
 
 def _shape_hash(member: Form) -> int:

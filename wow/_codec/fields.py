@@ -6,10 +6,15 @@ import types
 import typing
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeGuard
+from weakref import WeakKeyDictionary
 
 import attrs
 
+from wow._codec.scopes import local_names, signature
 from wow._errors import DefinitionError
+
+# A class is resolved more than once, and the function that defined it may have returned by then.
+_found_in_scope: WeakKeyDictionary[type, dict[str, object]] = WeakKeyDictionary()
 
 
 @attrs.frozen
@@ -42,7 +47,7 @@ def fields_of(cls: Any, known: Mapping[str, type]) -> list[Field]:
             f"{name} only inherits its fields. Give it @attrs.frozen or @dataclass(frozen=True)."
         )
     try:
-        inspect.signature(cls).bind(**{f.parameter: None for f in fields if f.parameter})
+        signature(cls).bind(**{f.parameter: None for f in fields if f.parameter})
     except TypeError as error:
         raise DefinitionError(
             f"{name} cannot be rebuilt from its fields ({error}). "
@@ -105,13 +110,19 @@ def _annotation(
     if owner is None and declared is None:
         raise DefinitionError(f"{cls.__name__}.{name} has no annotation. Give it a type.")
     owner = owner or cls
+    if name in (found := _found_in_scope.get(cls, {})):
+        return found[name], owner
+    local = local_names(owner)
     nested = {key: value for key, value in vars(owner).items() if isinstance(value, type)}
     parameters = {each.__name__: each for each in getattr(owner, "__type_params__", ())}
-    inner = {**nested, **parameters, owner.__name__: owner}
+    inner = {**local, **nested, **parameters, owner.__name__: owner}
     try:
-        return evaluate(declared, inspect.getmodule(owner), known, inner), owner
+        annotation = evaluate(declared, inspect.getmodule(owner), known, inner)
     except DefinitionError as error:
         raise DefinitionError(f"{cls.__name__}.{name}: {error}") from None
+    if local:
+        _found_in_scope[cls] = {**found, name: annotation}
+    return annotation, owner
 
 
 def evaluate(
@@ -125,5 +136,6 @@ def evaluate(
     except Exception as error:
         raise DefinitionError(
             f"the annotation {annotation!r} cannot be resolved ({error}). "
-            "Define or import what it names at the top level of its module."
+            "Define or import what it names at the top level of its module, before the program "
+            "and not under TYPE_CHECKING."
         ) from None

@@ -91,18 +91,22 @@ class Misfit(Exception):
     def __init__(self, problem: str) -> None:
         self.problem = problem
         self.steps: list[str] = []
-        self.owner = "the value"
+        self.owner: str | None = None
 
-    def at(self, step: str, owner: str = "the value") -> Self:
+    def at(self, step: str, owner: str | None = None) -> Self:
         self.steps.append(step)
         self.owner = owner
         return self
 
     def __str__(self) -> str:
+        return self.explain("the value")
+
+    def explain(self, whole: str) -> str:
+        """`whole` is what to call the outermost value, unless its class names it."""
         steps = self.steps[::-1]
         if len(steps) > 10:
             steps[5:-3] = [" ... "]
-        return f"{self.owner}{''.join(steps)} {self.problem}"
+        return f"{self.owner or whole}{''.join(steps)} {self.problem}"
 
 
 class _Brief(reprlib.Repr):
@@ -120,7 +124,11 @@ def brief(value: object) -> str:
 
 
 def expected(what: str, value: object) -> Misfit:
-    got = "None" if value is None else f"{type(value).__name__} {brief(value)}"
+    kind, got = type(value).__name__, brief(value)
+    if isinstance(value, type):
+        got = f"the class {value.__name__} itself"
+    elif value is not None and not got.startswith(f"{kind}("):
+        got = f"{kind} {got}"
     return Misfit(f"must be {what}, got {got}")
 
 

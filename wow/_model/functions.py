@@ -12,6 +12,7 @@ import typing
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from .._codec import scopes
 from .._errors import DefinitionError
 
 
@@ -39,7 +40,7 @@ def check_call(function: Callable[..., object], role: str, form: str) -> inspect
     if isinstance(function, operator.attrgetter):
         return inspect.signature(lambda state: None)  # It has none of its own before Python 3.13.
     try:
-        signature = inspect.signature(function)
+        signature = scopes.signature(function)
         signature.bind(*form.split(", "))
     except (TypeError, ValueError):
         raise DefinitionError(f"{role} must be a function of ({form}), got {function!r}") from None
@@ -52,7 +53,9 @@ def is_async(function: Callable[..., object]) -> bool:
     """Whether calling it gives an awaitable, by its definition or by its annotation."""
     if inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(_innermost(function)):
         return True
-    written = inspect.signature(function).return_annotation
+    written = scopes.signature(function).return_annotation
+    if isinstance(written, typing.ForwardRef):
+        written = written.__forward_arg__
     if isinstance(written, str):
         return written.partition("[")[0].endswith(("Awaitable", "Coroutine"))
     return typing.get_origin(written) in (collections.abc.Awaitable, collections.abc.Coroutine)
@@ -92,11 +95,12 @@ def _innermost(function: Callable[..., object]) -> Any:
 
 def _resolve(function: Callable[..., object], role: str, written: object) -> object:
     holder = types.SimpleNamespace(__annotations__={"it": written})
-    names = getattr(_innermost(function), "__globals__", {})
+    inner = _innermost(function)
+    names, local = getattr(inner, "__globals__", {}), scopes.local_names(inner)
     try:
-        return typing.get_type_hints(holder, names, include_extras=True)["it"]
+        return typing.get_type_hints(holder, names, local, include_extras=True)["it"]
     except Exception as error:
         raise DefinitionError(
             f"{role}'s annotation {written!r} cannot be resolved ({error}). Define or import its "
-            "types at the top level of the module, before the program"
+            "types at the top level of the module, before the program and not under TYPE_CHECKING"
         ) from None

@@ -28,6 +28,7 @@ class Program(Generic[S, C]):
     states: Codec[S]
     messages: Codec[C]
     awaits = False
+    _message_noun = "message"
 
     def __init__(
         self,
@@ -47,21 +48,23 @@ class Program(Generic[S, C]):
         self.work = work
         self.react = react
         self.view = view
-        self.migrations = tuple(migrations)
-        if not all(isinstance(migration, Migration) for migration in self.migrations):
+        if not isinstance(migrations, Sequence) or not all(
+            isinstance(it, Migration) for it in migrations
+        ):
             raise DefinitionError("migrations must be a sequence of wow.Migration")
+        self.migrations = tuple(migrations)
         self.schema = len(self.migrations)
         self.classes: dict[str, type] = {}
         self._operations: dict[tuple[type, ...], Codec[Any]] = {}
 
-        self.states = self._codec(state_type, immutable=True)
-        self.messages = self._codec(message_type)
+        self.states = self._codec(state_type, "state", immutable=True)
+        self.messages = self._codec(message_type, self._message_noun)
         if work is not None:
             functions.check_call(work, "work", "state")
             if react is None:
                 raise DefinitionError("work needs a react function, to take what it reports")
         self.reports = self._codec(
-            react and functions.annotation(react, "react", "state, report, ctx", "report")
+            react and functions.annotation(react, "react", "state, report, ctx", "report"), "report"
         )
         self.indexes = _check_projections("indexes", indexes)
         self._topic_functions = _check_projections("topics", topics)
@@ -109,10 +112,10 @@ class Program(Generic[S, C]):
         kind = functions.result_annotation(function, role)
         if kind in (object, Any):
             return Codec(object, classes=self.classes, migrations=self.migrations)
-        return self._codec(kind)
+        return self._codec(kind, "value")
 
-    def _codec(self, kind: object, *, immutable: bool = False) -> Codec[Any]:
-        codec: Codec[Any] = Codec(kind, immutable=immutable, migrations=self.migrations)
+    def _codec(self, kind: object, noun: str, *, immutable: bool = False) -> Codec[Any]:
+        codec: Codec[Any] = Codec(kind, immutable=immutable, migrations=self.migrations, noun=noun)
         for name, cls in codec.classes.items():
             if (other := self.classes.get(name, cls)) is not cls:
                 raise DefinitionError(
@@ -144,6 +147,8 @@ class Aggregate(Program[S, C], Generic[S, C, E]):
     Raises:
         DefinitionError: An annotation is missing, or a type cannot be stored.
     """
+
+    _message_noun = "command"
 
     def __init__(
         self,
@@ -179,12 +184,15 @@ class Aggregate(Program[S, C], Generic[S, C, E]):
             self.evolve = evolve
             self.awaits = functions.is_async(decide)
             self.events: Codec[E] = self._codec(
-                functions.annotation(evolve, "evolve", "state, event", "event")
+                functions.annotation(evolve, "evolve", "state, event", "event"), "event"
             )
             try:
                 initial_json, self.initial = self.states.check(initial)
             except InvalidValueError as error:
-                raise DefinitionError(f"initial is not a state: {error}") from None
+                raise DefinitionError(
+                    f"initial is not a state: {error}. "
+                    "The state's type is that of evolve's first parameter"
+                ) from None
             members = self.messages.members
             if not isinstance(creates, Collection) or any(it not in members for it in creates):
                 raise DefinitionError(
@@ -248,7 +256,7 @@ class Entity(Program[S, C], Generic[S, F, C]):
             self.init = init
             self.update = update
             self.flags: Codec[F] = self._codec(
-                functions.annotation(init, "init", "flags, ctx", "flags")
+                functions.annotation(init, "init", "flags, ctx", "flags"), "flags"
             )
             self._finish()
 
