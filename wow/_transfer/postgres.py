@@ -1,56 +1,17 @@
 """The PostgreSQL store inside one transaction. Importing this imports psycopg."""
 
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from typing import TypeVar
 
-import psycopg
-
-from .._errors import OutcomeUnknown, StoreError
-from .._stores.postgres import PostgresStore, parse_url
-from .._stores.postgres.link import Connection, Link
+from .._stores.postgres import SingleLinkStore, parse_url
 from .._stores.protocol import Store
-
-T = TypeVar("T")
 
 
 @contextmanager
 def in_one_transaction(url: str, *, read_only: bool) -> Iterator[Store]:
     """For one thread. A writer has the store to itself, and commits only if the block ends well."""
-    with closing(_SingleLinkStore(parse_url(url), read_only=read_only)) as store:
+    with closing(SingleLinkStore(parse_url(url), read_only=read_only)) as store:
         if not read_only:
             store.join(alone=True)
         with store.transaction():
             yield store
-
-
-class _SingleLinkStore(PostgresStore):
-    @contextmanager
-    def transaction(self) -> Iterator[None]:
-        usual = self._link, self._idle
-        with closing(_FragileLink(self._server)) as link:  # Closing it rolls back.
-            link.run(lambda it: it.execute("BEGIN ISOLATION LEVEL REPEATABLE READ"))
-            self._link, self._idle = link, [link]
-            try:
-                yield
-            finally:
-                self._link, self._idle = usual
-            try:
-                link.run(lambda it: it.execute("COMMIT"))
-            except StoreError as error:
-                raise OutcomeUnknown(f"{error} It may or may not have committed.") from None
-
-
-class _FragileLink(Link):
-    """It never connects again, since that would carry on outside the transaction."""
-
-    def run(self, action: Callable[[Connection], T], *, writes: bool = False) -> T:
-        try:
-            connection = self._connection or self._reconnect()
-            connection.deadline = time.monotonic() + self._server.address.patience
-            return action(connection)
-        except psycopg.errors.DataCorrupted as fault:
-            raise self._server.damaged(str(fault.diag.message_primary)) from None
-        except psycopg.Error as fault:
-            raise StoreError(self._server.explain(fault)) from None

@@ -2,5 +2,6 @@
 
 from wow._stores.postgres.address import Address, parse_url
 from wow._stores.postgres.store import PostgresStore, create_tables
+from wow._stores.postgres.transaction import SingleLinkStore
 
-__all__ = ["Address", "PostgresStore", "create_tables", "parse_url"]
+__all__ = ["Address", "PostgresStore", "SingleLinkStore", "create_tables", "parse_url"]
