@@ -9,7 +9,7 @@ from throwaway_postgres import PASSWORD
 
 import wow
 from wow._stores.locations import store_opener
-from wow._stores.postgres import create_tables
+from wow._stores.postgres import create_tables, parse_url
 from wow_testing.store_contract import event
 
 
@@ -78,6 +78,19 @@ async def test_no_error_shows_the_password(new_url, spoil, caplog):
     with pytest.raises((wow.StoreError, ValueError, TypeError)) as error:
         await deposit(spoil(new_url()))
     assert PASSWORD not in "".join(traceback.format_exception(error.value)) + caplog.text
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        f"postgresql://127.0.0.1?user=shop&password=x@{PASSWORD}",
+        f"postgresql://shop:{PASSWORD}/shop",
+    ],
+)
+def test_a_url_whose_password_would_be_taken_for_its_host_or_port_is_refused(url):
+    with pytest.raises(ValueError, match="URL") as error:
+        parse_url(url)
+    assert PASSWORD not in "".join(traceback.format_exception(error.value))
 
 
 def test_a_read_only_store_creates_and_writes_nothing(new_url):

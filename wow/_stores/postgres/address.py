@@ -35,7 +35,7 @@ class Address:
 def parse_url(url: str) -> Address:
     """No error quotes the URL, or what libpq says of it, since either may hold the password."""
     # libpq would take the tail of such a password for the host or the database, which are shown.
-    if "@" in re.sub(r"^\w+://([^@/]*@)?", "", url):
+    if "@" in re.sub(r"^\w+://([^@/?]*@)?", "", url):
         raise ValueError(f"the PostgreSQL URL has an @ out of place. {_ENCODE}")
     base, _, query = url.partition("?")
     ours, theirs = dict(_OURS), []
@@ -51,6 +51,9 @@ def parse_url(url: str) -> Address:
         parameters = None
     if parameters is None or "\0" in url:
         raise ValueError(f"the PostgreSQL URL is malformed, or has an unknown parameter. {_ENCODE}")
+    # With no @ and host after it, libpq would take a password for the port.
+    if not re.fullmatch(r"[0-9,]*", str(parameters.get("port", ""))):
+        raise ValueError("the PostgreSQL URL's port is not a number. Is its @host missing?")
     if not re.fullmatch(r"(?!pg_)[a-z_][a-z0-9_]{0,62}", ours["schema"]):
         raise ValueError(
             "the PostgreSQL URL's schema must be up to 63 lower-case letters, digits and "
