@@ -383,3 +383,49 @@ async def test_a_send_goes_on_once_its_receiver_on_another_node_is_resumed(pair)
             if state == "delivered":
                 break
         assert (await here.read(receiver), await here.version(receiver)) == ("heard", 2)
+
+
+async def test_a_node_whose_commit_failed_leaves_no_call_waiting(node, url, postgres):
+    async with node(slow_account, lease=0.5) as accounts:
+        postgres.execute(f"ALTER TABLE {url.rpartition('=')[2]}.records ADD CHECK (false)")
+        async with trio.open_nursery() as callers:
+            call = await start(callers, accounts.send, "a", Deposit(1, pause=3600.0))
+            with pytest.raises(wow.StoreError):
+                await accounts.send("b", Deposit(1))
+        assert isinstance(call.outcome, wow.StoreError)
+
+
+async def test_a_node_whose_commit_failed_withdraws_what_it_has_forwarded(node, url, postgres):
+    async with node(slow_account) as there, node(slow_account, lease=0.5) as here:
+        await until(lambda: owned_by(here))
+        id = owned_by(there)[0]
+        postgres.execute(f"ALTER TABLE {url.rpartition('=')[2]}.records ADD CHECK (false)")
+        async with trio.open_nursery() as callers:
+            call = await start(callers, here.send, id, Deposit(1, pause=3600.0))
+            await until(lambda: id in there._deployment.lanes)
+            with pytest.raises(wow.StoreError):
+                await here.send(owned_by(here)[0], Deposit(1))
+        assert isinstance(call.outcome, wow.StoreError)
+
+
+async def test_a_load_that_its_partition_has_left_behind_is_not_used(node):
+    async def run_and_stall(call):
+        del loader.run
+        await loader.run(call)
+        fetched.set()
+        await go.wait()
+
+    fetched, go = trio.Event(), trio.Event()
+    async with node() as first, trio.open_nursery() as callers:
+        loader = first._deployment.kernel.storage.loader
+        loader.run = run_and_stall
+        id = max(IDS, key=first._deployment.partition_of)
+        call = await start(callers, first.send, id, Deposit(1))
+        await fetched.wait()
+        async with node():
+            await until(lambda: call.outcome != "in flight")
+        await until(lambda: id in owned_by(first))
+        later = await start(callers, first.send, id, Deposit(1))
+        go.set()
+        await until(lambda: later.outcome != "in flight")
+        assert (call.outcome.version, later.outcome.version) == (1, 2)

@@ -7,11 +7,14 @@ import threading
 from contextlib import closing, suppress
 
 import pytest
-from bank import Deposit, account
+import trio
+from bank import Deposit, account, slow_account, start
 
 import wow
 from wow._stores.locations import store_opener
 from wow_testing.store_contract import event, whole_stream
+
+PATIENCE_SECONDS = 20  # Only a test that has already failed waits this long.
 
 
 class Relay(socketserver.BaseRequestHandler):
@@ -83,3 +86,27 @@ async def test_no_call_outwaits_the_patience_and_the_node_says_that_it_has_faile
         with pytest.raises(wow.StoreError):
             await accounts.read("b")
         assert not runtime.health().ok
+
+
+async def test_a_forwarded_call_ends_if_the_database_goes_away_while_it_waits(
+    proxy, postgres, new_url
+):
+    url = new_url()
+    schema = url.rpartition("=")[2]
+    by_proxy = postgres.url(schema, port=proxy.server_address[1], patience=0.5)
+    async with (
+        wow.open_runtime(url, partitions=1, drain=0) as owner,
+        wow.open_runtime(by_proxy, partitions=1, lease=1) as sender,
+    ):
+        there, here = await owner.deploy(slow_account), await sender.deploy(slow_account)
+        with trio.move_on_after(PATIENCE_SECONDS) as patience:
+            async with trio.open_nursery() as callers:
+                call = await start(callers, here.send, "a", Deposit(1, pause=3600.0))
+                while "a" not in there._deployment.lanes:  # noqa: ASYNC110
+                    await trio.sleep(0.005)
+                cluster = sender._kernel.cluster
+                await cluster.leases.next_round()
+                async with cluster.mail._exchanging:  # so that no exchange meets the outage
+                    proxy.is_down = True
+        assert not patience.cancel_called
+        assert isinstance(call.outcome, wow.OutcomeUnknown)

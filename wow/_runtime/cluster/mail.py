@@ -1,6 +1,7 @@
 """One round trip at a time carries all that this node sends to the others and gets from them."""
 
 import logging
+import math
 from collections.abc import Collection, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Final
@@ -26,6 +27,7 @@ _LEASES_TO_WAIT_FOR_NEWER_CODE: Final = 4
 
 class Mail:
     def __init__(self, node: "Node", peers: Peers, threads: Threads) -> None:
+        self._kernel = node.kernel
         self._lease_seconds = node.kernel.options.lease
         self._peers = peers
         self._threads = threads
@@ -38,7 +40,9 @@ class Mail:
     async def run(self) -> None:
         try:
             while True:
-                await self.bell.wait()
+                # A store that has gone away rings no bell, and only an exchange finds that out.
+                pause = self._lease_seconds if self.outbox.posted else math.inf
+                await self.bell.wait(trio.current_time() + pause)
                 async with self._exchanging:
                     await self._exchange(self.outbox.post(), room=self.inbox.room())
         finally:
@@ -62,7 +66,10 @@ class Mail:
         self.bell.ring()
 
     def withdraw_stranded(self) -> None:
-        """Those for a program that this node may not run, if no node that may has taken them."""
+        """Those that this node may not run itself, and so might wait for ever for one that may."""
+        if (failure := self._kernel.committer.failure) is not None:
+            for lane in self.outbox.lanes():
+                lane.withdraw_all(failure)
         long_ago = trio.current_time() - _LEASES_TO_WAIT_FOR_NEWER_CODE * self._lease_seconds
         for parcel in self.outbox.posted.values():
             if parcel.since < long_ago and not parcel.lane.deployment.is_current():

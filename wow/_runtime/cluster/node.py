@@ -4,12 +4,14 @@ import logging
 import math
 from collections.abc import Collection
 from functools import partial
+from itertools import count
 from typing import TYPE_CHECKING, Final
 
 import trio
 
 from ..._errors import StoreError
 from ..._stores.protocol import LANES, Change, Commit, Peers, Role
+from .. import errands
 from ..bell import Bell
 from ..lane import Lane
 from ..letter import Letter
@@ -56,6 +58,20 @@ class Node(Solo):
         partitions = self.partitions[deployment.number] = Partitions(self, deployment)
         self.leases.holders[deployment.number, LANES] = partitions
         await self.leases.next_round()
+
+    async def outlast_old_code(self, deployment: "Deployment") -> None:
+        # Old code takes no letter from new code, nor any partition once it has given one up. So an
+        # answer from each partition shows that it has left them all. The question changes nothing.
+        await self.leases.next_round()
+        here = self.partitions[deployment.number].epochs
+        elsewhere = set(range(self.kernel.options.partitions)) - here.keys()
+        ids, letters = map(str, count()), []
+        while elsewhere:
+            if (partition := deployment.partition_of(id := next(ids))) in elsewhere:
+                elsewhere.remove(partition)
+                letters.append(errands.post(deployment, id, "is suspended"))
+        for letter in letters:
+            await letter.wait()
 
     def lease_of(self, deployment: "Deployment", id: str) -> int | None:
         return self.partitions[deployment.number].epochs.get(deployment.partition_of(id))

@@ -38,6 +38,9 @@ class Solo:
     async def adopt(self, deployment: "Deployment") -> None:
         """Take this node's share of a program's lanes."""
 
+    async def outlast_old_code(self, deployment: "Deployment") -> None:
+        """Wait until no node with earlier code for the program can commit a step of it."""
+
     def lease_of(self, deployment: "Deployment", id: str) -> int | None:
         """None if the id's lane is not on this node."""
         return NO_LEASE
