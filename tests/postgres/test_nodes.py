@@ -429,3 +429,16 @@ async def test_a_load_that_its_partition_has_left_behind_is_not_used(node):
         go.set()
         await until(lambda: later.outcome != "in flight")
         assert (call.outcome.version, later.outcome.version) == (1, 2)
+
+
+async def test_a_new_index_has_the_ids_that_old_code_made_before_it_heard(node):
+    async with node(lease=3600) as old:
+        cluster = old._deployment.kernel.cluster
+        cluster._act_on = lambda news: None
+        await cluster.leases.next_round()
+        async with node(define(indexes={"cents": lambda it: it.cents})) as new:
+            with trio.move_on_after(0.2):  # long enough for a rebuild that does not wait
+                await new.count("cents")
+            await old.send("a", Deposit(7))
+            await cluster.leases.next_round()
+            assert await new.sum("cents") == 7

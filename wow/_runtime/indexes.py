@@ -45,6 +45,7 @@ class Indexes:
         program, kernel = deployment.program, deployment.kernel
         self._failure = kernel.why_closed(program.name)
         try:
+            await kernel.cluster.outlast_old_code(deployment)  # It may still be making ids.
             async for ids in deployment.id_pages():
                 letters = [errands.post(deployment, id, "reindex") for id in ids]
                 for letter in letters:
