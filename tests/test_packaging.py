@@ -37,6 +37,7 @@ def imported_libraries(package):
                 modules.update(alias.name for alias in node.names)
             elif isinstance(node, ast.ImportFrom) and not node.level:
                 modules.add(node.module)
+    modules.discard("annotationlib")  # It is in the standard library from Python 3.14.
     modules.discard("typing_extensions")  # Only type checkers import it, and they bring their own.
     return {name.partition(".")[0] for name in modules} - sys.stdlib_module_names - PACKAGES
 
