@@ -554,6 +554,13 @@ def test_a_migration_does_not_take_a_mappings_key_for_a_type():
     assert codec.load(decode(codec.encode({"$type": "Old"})), 0) == {"$type": "Old"}
 
 
+@pytest.mark.parametrize("rewrite", [lambda name, fields: None, lambda name, fields: fields])
+def test_a_migration_is_told_what_to_return(rewrite):
+    codec = Codec(Deposited, migrations=[Migration(rewrite)])
+    with pytest.raises(InvalidValueError, match=r"must return \(name, fields\)"):
+        codec.load({"$type": "Deposited", "cents": 5}, 0)
+
+
 def test_a_failing_migration_and_a_newer_schema_are_reported():
     codec = Codec(Deposited, migrations=[Migration(lambda name, fields: fields["euros"])])
     plain = {"$type": "Deposited", "cents": 5}

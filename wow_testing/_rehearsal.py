@@ -77,6 +77,8 @@ class Rehearsal:
 
     def advance(self, by: timedelta | float) -> None:
         """Let time pass, in seconds or as a timedelta. Timers fire in order, at their own times."""
+        if isinstance(by, datetime):
+            raise TypeError("advance takes seconds or a timedelta. For a date, use advance_to")
         self.advance_to(self.now + (by if isinstance(by, timedelta) else timedelta(seconds=by)))
 
     def advance_to(self, at: datetime) -> None:

@@ -32,6 +32,10 @@ def test_check_passes_code_that_fits_and_lists_the_ids_that_do_not(cli, store):
     assert {(it["id"], it["kind"]) for it in ran.json} >= {("t-1", "fails"), ("t-2", "fails")}
 
 
+def test_check_asks_for_a_module_when_it_is_given_a_file(cli):
+    assert "module:attribute" in cli("check", "shop.db", "shop/orders.py:ORDER").err
+
+
 @pytest.mark.parametrize("reference", ["json", "json:absent", "json:dumps", "no_such_module:x"])
 def test_check_explains_a_reference_that_is_not_a_program(cli, reference):
     ran = cli("check", "market.db", reference)

@@ -1,3 +1,4 @@
+import enum
 from datetime import timedelta
 
 import attrs
@@ -129,3 +130,23 @@ def test_a_timer_that_is_always_due_fails_instead_of_hanging(monkeypatch):
 def test_a_subject_is_asked_for_by_its_program_and_not_by_a_name():
     with pytest.raises(TypeError, match="got 'order'"):
         Rehearsal(ORDER).subject("order", "o")
+
+
+def test_advancing_by_a_date_points_to_advance_to():
+    rehearsal = Rehearsal(ORDER)
+    with pytest.raises(TypeError, match="use advance_to"):
+        rehearsal.advance(rehearsal.now)
+
+
+def test_a_reason_that_is_an_enum_member_is_its_text_on_every_try():
+    why = enum.Enum("Why", {"SHUT": "closed today"}, type=str)
+
+    def refuse(state, command: Deposit, ctx):
+        raise wow.Rejected(why.SHUT)
+
+    program = define(decide=refuse, creates=[])
+    till = Rehearsal(program).subject(program, "t")
+    for _ in range(2):
+        with pytest.raises(wow.Rejected) as caught:
+            till.send(Deposit(1), request_id="r")
+        assert caught.value.reason == why.SHUT

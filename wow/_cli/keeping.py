@@ -23,7 +23,7 @@ from .text import counted
 
 
 def _imported(reference: str) -> object:
-    if ":" not in reference:
+    if ":" not in reference or ".py:" in reference:
         raise ValueError("write it as module:attribute, such as shop.orders:ORDER.")
     if os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())

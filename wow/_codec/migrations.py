@@ -1,6 +1,6 @@
 """Rewriting what older code stored, as it is read."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import msgspec
@@ -91,7 +91,9 @@ def migrate(plain: Any, migration: Migration, number: int) -> Any:
         return fields
     old = fields.pop("$type")
     try:
-        name, fields = migration.rewrite(old, fields)
-        return {"$type": name, **fields}
+        match migration.rewrite(old, fields):
+            case str(name), Mapping() as rewritten:
+                return {"$type": name, **rewritten}
+        raise TypeError("it must return (name, fields), for every type")
     except Exception as error:
         raise Misfit(f"made migration {number} fail on {brief(old)}: {brief(error)}") from error

@@ -58,7 +58,8 @@ def record_refusal(
     try:
         if not isinstance(refusal.reason, str):
             raise InvalidValueError(f"its reason must be a str, got {type(refusal.reason)}")
-        reason, _ = check_any(str(refusal.reason), {})
+        text = str.__str__(refusal.reason)  # `str` would give the name of an enum's member.
+        reason, _ = check_any(text, {})
         details, reloaded = check_any(dict(refusal.details), program.classes)
         if len(reason) + len(details) > MAX_CHANGE_BYTES:
             raise too_large()
@@ -66,7 +67,7 @@ def record_refusal(
         raise invalid(program, id, f"the rejection cannot be kept: {error}") from refusal
     assert isinstance(reloaded, dict)
     body = _encode((digest, 0, 0, msgspec.Raw(reason), msgspec.Raw(details)))
-    return body, _rejection(program, id, refusal.reason, reloaded)
+    return body, _rejection(program, id, text, reloaded)
 
 
 def answer_again(program: AnyProgram, id: str, digest: int, body: bytes) -> FirstAnswer | WowError:
