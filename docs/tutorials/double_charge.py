@@ -1,45 +1,50 @@
 """A simulation finds the double charge in a runner that ignores its idempotency key."""
 
 import uuid
+from collections.abc import Awaitable, Callable
+from functools import partial
 
 import trio
 from order import ORDER, Charge, Charged, Closed, Email, Emailed, Pay, Place
 
 import wow
-from wow_testing import SimulationFailed, simulate
+from wow_testing import Simulation, SimulationFailed, simulate
 
 
 class Provider:
     """A fake payment provider. Like a real one, it charges once for each key."""
 
-    def __init__(self):
-        self.charges = {}
+    def __init__(self) -> None:
+        self.charges: dict[str, int] = {}
 
-    async def charge(self, cents, *, key):
+    async def charge(self, cents: int, *, key: str) -> None:
         self.charges.setdefault(key, cents)
         await trio.sleep(0.2)  # The reply is on its way.
 
 
-async def careless(provider, operation, key):
+ChargeWith = Callable[[Provider, Charge, str], Awaitable[Charged]]
+
+
+async def careless(provider: Provider, operation: Charge, key: str) -> Charged:
     await provider.charge(operation.cents, key=uuid.uuid4().hex)
     return Charged(approved=True)
 
 
-async def careful(provider, operation, key):
+async def careful(provider: Provider, operation: Charge, key: str) -> Charged:
     await provider.charge(operation.cents, key=key)
     return Charged(approved=True)
 
 
-async def email(operation, key):
+async def email(operation: Email, key: str) -> Emailed:
     return Emailed(surely=True)
 
 
-def buying_boots(charge):
-    async def scenario(simulation):
+def buying_boots(charge: ChargeWith) -> Callable[[Simulation], Awaitable[None]]:
+    async def scenario(simulation: Simulation) -> None:
         provider = Provider()  # It is outside the app, so it outlives the crashes.
-        operations = {Charge: lambda *call: charge(provider, *call), Email: email}
+        operations: wow.Runners = {Charge: partial(charge, provider), Email: email}
 
-        async def app(runtime):
+        async def app(runtime: wow.Runtime) -> None:
             orders = await runtime.deploy(ORDER, operations=operations)
             await orders.create("boots", Place(9000), request_id="place")
             try:

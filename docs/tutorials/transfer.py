@@ -48,10 +48,13 @@ class Terms:
     cents: int
 
 
+Stage = Literal["debiting", "crediting", "refunding", "done", "failed", "stuck"]
+
+
 @attrs.frozen
 class Transfer:
     terms: Terms
-    stage: Literal["debiting", "crediting", "refunding", "done", "failed", "stuck"]
+    stage: Stage
     problem: str = ""
 
 
@@ -95,7 +98,7 @@ def work(transfer: Transfer) -> dict[str, wow.Work]:
 
 
 # The stage that follows each one, if its message is accepted and if it is rejected.
-NEXT = {
+NEXT: dict[Stage, tuple[Stage, Stage]] = {
     "debiting": ("crediting", "failed"),
     "crediting": ("done", "refunding"),
     "refunding": ("failed", "stuck"),

@@ -15,7 +15,8 @@ from .._model.ledger import Entry, Standing
 from .._model.program import AnyProgram
 from .._model.step import Step
 
-Runners: TypeAlias = Mapping[type, Callable[[Any, str], Awaitable[object]]]
+# The keys are classes. A mapping's keys are invariant, so `type` would refuse `{Charge: charge}`.
+Runners: TypeAlias = Mapping[Any, Callable[[Any, str], Awaitable[object]]]
 
 
 class NoRunner(DefinitionError):

@@ -173,6 +173,8 @@ def _check_safety(host: str, tokens: Tokens, ssl_context: ssl.SSLContext | None)
 
 
 def _expose(handles: Sequence[AnyHandle], histories: Collection[AnyHandle]) -> dict[str, Exposure]:
+    if isinstance(handles, Handle):
+        raise TypeError(f"handles must be a list, such as [handle], got {handles!r}")
     exposures: dict[str, Exposure] = {}
     for handle in handles:
         if not isinstance(handle, Handle):
