@@ -27,6 +27,9 @@ async def open_service_nursery(
     except BaseExceptionGroup as group:
         _, failures = group.split(trio.Cancelled)
         if failures is not None:
+            # Ctrl-C may strike a program's function in one of the tasks, and is still itself.
+            if interruption := group.subgroup((KeyboardInterrupt, SystemExit)):
+                raise _first_leaf(interruption) from None
             raise
         # A cancellation is raised again at the next checkpoint, so the body's error can go first.
         if from_body is None:

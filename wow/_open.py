@@ -50,7 +50,7 @@ def open_runtime(
         lease: On PostgreSQL, seconds of silence after which other nodes take this one's partitions.
         lane_capacity: Unanswered messages that one id may have before `Busy`.
         max_in_flight: Unanswered messages that the runtime may have before `Busy`.
-        max_batch: Waiting messages that a lane takes before it lets other tasks run.
+        max_batch: Waiting messages that a lane takes before the next lane has its turn.
         capacity: Activations past which idle ones passivate early. May be `math.inf`.
         passivate: Idle seconds after which an activation passivates.
         drain: Seconds that leaving the block may take. With 0, every exit is a crash.

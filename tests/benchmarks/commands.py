@@ -9,7 +9,7 @@ import attrs
 
 import wow
 
-from .harness import timed_callers
+from .harness import seconds_for_tasks
 
 
 @attrs.frozen
@@ -65,9 +65,14 @@ def random_requests(count, aggregates):
 
 
 async def timed_deposits(accounts, callers, requests):
-    return await timed_callers(
-        callers, requests, lambda id, key: accounts.send(id, Deposit(1), request_id=key)
-    )
+    """`timed_callers` with no function in between, as the peer's loop has none."""
+    remaining = iter(requests)
+
+    async def caller():
+        for id, request_id in remaining:
+            await accounts.send(id, Deposit(1), request_id=request_id)
+
+    return len(requests) / await seconds_for_tasks(callers, caller)
 
 
 async def fill(accounts, requests):

@@ -63,8 +63,12 @@ async def timed_callers(callers, requests, call):
         for id, request_id in remaining:
             await call(id, request_id)
 
+    return len(requests) / await seconds_for_tasks(callers, caller)
+
+
+async def seconds_for_tasks(count, run):
     start = time.perf_counter()
     async with trio.open_nursery() as nursery:
-        for _ in range(callers):
-            nursery.start_soon(caller)
-    return len(requests) / (time.perf_counter() - start)
+        for _ in range(count):
+            nursery.start_soon(run)
+    return time.perf_counter() - start

@@ -3,7 +3,7 @@ from contextlib import suppress
 
 import pytest
 import trio
-from bank import Account, Deposit, account, slow_account, start
+from bank import Account, Deposit, account, define, slow_account, start
 
 import wow
 
@@ -119,3 +119,18 @@ async def test_each_memory_store_is_new(either_clock):
             accounts = await runtime.deploy(account)
             assert (await accounts.send("a", Deposit(1))).version == 1
             assert len(await accounts.history("a")) == 1
+
+
+@pytest.mark.parametrize("interruption", [KeyboardInterrupt, SystemExit])
+def test_an_interruption_inside_decide_leaves_the_block_as_itself(location, interruption):
+    def interrupted(state: Account, command: Deposit, ctx: wow.Context):
+        assert not trio.lowlevel.currently_ki_protected()
+        raise interruption
+
+    async def main():
+        async with wow.open_runtime(location) as runtime:
+            accounts = await runtime.deploy(define(decide=interrupted))
+            await accounts.send("a", Deposit(1))
+
+    with pytest.raises(interruption):
+        trio.run(main)

@@ -177,11 +177,15 @@ async def test_a_receipt_can_be_kept_for_ever(deployed, autojump_clock):
 
 
 async def test_a_receipt_may_expire_before_it_is_committed(deployed, mock_clock):
-    async with deployed() as accounts:
+    def decide_in_two_seconds(state: Account, command: Deposit, ctx: wow.Context):
+        mock_clock.jump(2)
+        return [Deposited(1)] * command.cents
+
+    async with deployed(define(decide=decide_in_two_seconds)) as accounts:
         await accounts.send("a", Deposit(1))
         async with accounts.open_pipeline() as pipeline:
             for _ in range(2):
-                mock_clock.jump(2)
+                await pipeline.send("a", Deposit(0))
                 await pipeline.send("a", Deposit(1), request_id="r", keep_receipt=1)
     async with deployed() as accounts:
         answer = await accounts.send("a", Deposit(1), request_id="r")

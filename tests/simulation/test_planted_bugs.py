@@ -45,7 +45,7 @@ def a_new_file_is_not_synced_into_its_directory(real, disk, path):
     pass
 
 
-@planted_in(Appender, "flush", Callers, shows_as="damaged")
+@planted_in(Appender, "flush", Callers, shows_as="CorruptStoreError")
 def a_failed_write_is_passed_over(real, appender):
     with suppress(OSError):
         real(appender)

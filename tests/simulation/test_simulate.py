@@ -112,7 +112,8 @@ def test_a_crash_answers_nobody_and_stores_nothing_more():
                 async with trio.open_nursery() as nursery:
                     for id in "abcdef":
                         nursery.start_soon(send, accounts, id)
-                        await trio.lowlevel.checkpoint()
+                        for _ in range(4):  # so that they take several commits
+                            await trio.lowlevel.checkpoint()
             except* trio.Cancelled:
                 with trio.CancelScope(shield=True), suppress(wow.WowError):
                     unwound.append(simulation.seed)

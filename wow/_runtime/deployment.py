@@ -26,6 +26,7 @@ from .lane import INSIDE_A_LANE, Lane
 from .layout import Listing, Spaces, due_key, id_pages
 from .letter import Chore, Letter
 from .runner import RunnerTable
+from .stepper import Stepper
 from .warming import Warmer
 from .watching import StandingWatch, Watchers
 
@@ -52,6 +53,7 @@ class Deployment:
         self._context = contextvars.copy_context()
         self._retrying = False
         self.warmer = Warmer(self)
+        self.stepper = Stepper(self)
         self.watchers = Watchers()
         self.indexes = Indexes(self, whole=listing.index_code == program.index_code)
         sourced = isinstance(program, Aggregate)

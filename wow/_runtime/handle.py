@@ -181,6 +181,8 @@ class Handle(Generic[S, C]):
         return standing
 
     async def _wait_within(self, letter: Letter, within: float) -> None:
+        assert letter.lane is not None
+        letter.lane.hurry()
         with trio.move_on_after(within) as letter.patience:
             await letter.answered()
             return

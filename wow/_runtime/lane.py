@@ -1,8 +1,8 @@
 """A lane takes one id's letters in order, steps on each, and stages the change.
 
-A letter that finds its lane loaded and free is stepped on the spot, in the sender's task. The lane
-has a task of its own only while there is something to wait for: a long replay, an async `decide`,
-or the letters behind those. So a command usually costs one task switch, and an idle id no task.
+A lane with letters is in one of three hands. The warmer loads it, the stepper gives it its turns,
+and only while it awaits something (a long replay, an async `decide`, an erasure) has it a task of
+its own. So a command costs one task switch, its sender's, and an idle id costs no task.
 
 A lane decides ahead of the committer: `decided` is the standing after every staged letter, and
 `memory.standing` is the standing after every answered one. It also decides ahead of the receipts.
@@ -47,6 +47,7 @@ class Lane:
         "_awaits",
         "_deciding",
         "_has_task",
+        "_is_in_hand",
         "_queue",
         "decided",
         "deployment",
@@ -77,26 +78,25 @@ class Lane:
         self.warnings: tuple[str, ...] = ()
         self._queue: OrderedDict[Letter, None] = OrderedDict()
         self._deciding: tuple[Letter, trio.CancelScope] | None = None
-        self._has_task = False
+        self._is_in_hand = self._has_task = False
         self._awaits = deployment.program.awaits
 
     def __str__(self) -> str:
         return self.deployment.program.at(self.id)
 
     def post(self, letter: Letter) -> None:
-        kernel, decided = self.kernel, self.decided
         self._count_in(letter)
-        waits = letter.erases if letter.chore else self._awaits
-        if decided is not None and not (self._has_task or waits or self.halted):
-            now, due = kernel.clock.now(), decided.ledger.due
-            if due is None or due > now:
-                self._step(letter, decided, now)
-                return
         if self.halted and letter.chore and not letter.errand:
             self.drop(letter, Withdrawn("it has moved to another node."))
             return
         self._queue[letter] = None
-        self._start_task()
+        if not self._is_in_hand:
+            self._start()
+
+    def hurry(self) -> None:
+        """Take a turn now, if only the stepper was being waited for, which is no wait to time."""
+        if len(self._queue) == 1 and self.decided is not None and not self._has_task:
+            self.take_turn()
 
     def withdraw(self, letter: Letter) -> bool:
         """Take a letter back, unless it has been staged."""
@@ -132,7 +132,7 @@ class Lane:
             self.warnings += (problem,)
             logger.log(level, problem, self, *args)
 
-    # The warmer calls these in turn for a lane that is not loaded, in place of the lane's task.
+    # The warmer and the stepper call these while the lane is in their hands.
 
     def first_read(self) -> tuple[list[Letter], loading.Fetch]:
         letters, requests = self._unchecked_requests()
@@ -152,22 +152,30 @@ class Lane:
         if memory.standing.version >= memory.snapshot_due:
             self.kernel.snapshotter.want(self.deployment, self.id, memory)
 
-    def step_ready(self) -> Letter | None:
-        """Step on up to `max_batch` letters. If one has to be awaited, stop there and give it."""
-        for _ in range(self.kernel.options.max_batch):
-            if not self._queue or self.halted:
-                break
-            letter, before, now = next(iter(self._queue)), self.decided, self.kernel.clock.now()
+    def take_turn(self) -> int:
+        """Step on up to `max_batch` letters, or up to one that has to be awaited. Say how many."""
+        queue, kernel, steps = self._queue, self.kernel, 0
+        now = kernel.clock.now()
+        while queue and steps < kernel.options.max_batch and not self.halted:
+            letter, before = next(iter(queue)), self.decided
             assert before is not None
-            if self._must_catch_up(letter, before, now):
+            if before.ledger.due is not None and self._must_catch_up(
+                letter, before.ledger.due, now
+            ):
                 letter = Letter(self, chore=partial(chores.handle_due, self.deployment.program))
                 self._count_in(letter)
             elif letter.erases if letter.chore else self._awaits:
-                return letter
+                break
             else:
-                del self._queue[letter]
+                del queue[letter]
             self._step(letter, before, now)
-        return None
+            steps += 1
+        return steps
+
+    def abandon(self) -> None:
+        if not self.halted:
+            self.withdraw_all(ClosedError("the runtime stopped. Nothing was stored."))
+        self.go_on()
 
     def fail_read(self, error: WowError) -> None:
         """Fail the letters that waited for a read. The next one tries again."""
@@ -176,11 +184,17 @@ class Lane:
         self.withdraw_all(error)
 
     def go_on(self) -> None:
-        """Give the lane a task of its own, if it has letters left."""
-        if self._queue and not self.halted:
+        """Pass the lane to whoever it needs next."""
+        self._has_task = False
+        if not self._queue or self.halted:
+            self._is_in_hand = False
+            if not self.unanswered:
+                self.rest_if_idle(trio.current_time())
+        elif self.decided is None or self._letter_to_await():
+            self._has_task = True
             self.deployment.spawn(self._run, name=f"wow lane {self}")
         else:
-            self._stop()
+            self.deployment.stepper.add(self)
 
     # The committer calls one of these three for each staged letter.
 
@@ -205,7 +219,8 @@ class Lane:
         """Undo the last letters staged, and put them back at the head of the queue."""
         self.decided = letters[0].before
         self._requeue(letters)
-        self._start_task()
+        if not self._is_in_hand:
+            self._start()
 
     def drop(self, letter: Letter, error: WowError) -> None:
         letter.fail(copy_of(error, str(self)))
@@ -255,7 +270,7 @@ class Lane:
             kernel.progress.ring()
 
     def rest_if_idle(self, now: float) -> None:
-        if not (self.unanswered or self._has_task or self.operations or self.halted):
+        if not (self.unanswered or self._is_in_hand or self.operations or self.halted):
             self.kernel.activations.rest(self, now)
 
     def _step(self, letter: Letter, before: Standing, now: datetime) -> None:
@@ -266,51 +281,50 @@ class Lane:
             raise
         self.kernel.committer.stage(letter)
 
-    def _start_task(self) -> None:
-        if not (self._has_task or self.halted):
-            self._has_task = True
+    def _start(self) -> None:
+        if not self.halted:
+            self._is_in_hand = True
             if self.decided is None:
                 self.deployment.warmer.add(self)
-            else:
+            elif self._awaits:
                 self.go_on()
+            else:
+                self.deployment.stepper.add(self)
 
     @trio.lowlevel.enable_ki_protection
     async def _run(self) -> None:
         INSIDE_A_LANE.set(True)
         try:
-            while self._queue and not self.halted:
-                await self._take_turn()
-                if self._queue:
-                    await trio.lowlevel.checkpoint()
+            if self.decided is None:
+                letters, fetch = self.first_read()
+                self.begin_with(await loading.load(fetch), letters, fetch.receipts)
+            for _ in range(self.kernel.options.max_batch):
+                if self.halted or (letter := self._letter_to_await()) is None:
+                    break
+                if letter.erases:
+                    await self._erase(letter)
+                elif letter.request is not None and not letter.looked_up:
+                    await self._look_up_receipts()
+                else:
+                    await self._step_async(letter)
         except WowError as error:
             self.fail_read(error)
-        finally:
-            if (self._queue or self._deciding) and not self.halted:
-                self.withdraw_all(ClosedError("the runtime stopped. Nothing was stored."))
-            self._stop()
+        except BaseException:
+            self.abandon()
+            raise
+        self.go_on()
 
-    def _stop(self) -> None:
-        self._has_task = False
-        if not self.unanswered:
-            self.rest_if_idle(trio.current_time())
+    def _letter_to_await(self) -> Letter | None:
+        """The next letter, if the stepper cannot take it and nothing is due ahead of it."""
+        letter = next(iter(self._queue), None)
+        if letter is None or not (letter.erases if letter.chore else self._awaits):
+            return None
+        assert self.decided is not None
+        due = self.decided.ledger.due
+        return None if due and self._must_catch_up(letter, due, self.kernel.clock.now()) else letter
 
-    async def _take_turn(self) -> None:
-        if self.decided is None:
-            letters, fetch = self.first_read()
-            self.begin_with(await loading.load(fetch), letters, fetch.receipts)
-        for _ in range(self.kernel.options.max_batch):
-            if (letter := self.step_ready()) is None:
-                return
-            if letter.erases:
-                await self._erase(letter)
-            elif letter.request is not None and not letter.looked_up:
-                await self._look_up_receipts()
-            else:
-                await self._step_async(letter)
-
-    def _must_catch_up(self, letter: Letter, before: Standing, now: datetime) -> bool:
-        due = before.ledger.due
-        if due is None or due > now or self.kernel.committer.failure is not None:
+    def _must_catch_up(self, letter: Letter, due: datetime, now: datetime) -> bool:
+        if due > now or self.kernel.committer.failure is not None:
             return False
         # A drain stops timers, except that a message it has taken must still come after them.
         return letter.chore is None or not self.kernel.draining

@@ -40,7 +40,7 @@ class Warmer:
                 await self._warm_batch()
         finally:
             while self._cold:
-                self._cold.popleft().go_on()
+                self._cold.popleft().abandon()
             self._has_task = False
 
     async def _warm_batch(self) -> None:
@@ -66,5 +66,4 @@ class Warmer:
                 memory = None
             if memory is not None and memory.standing.version >= fetch.stream.length:
                 cold[0].begin_with(memory, letters, fetch.receipts)
-                cold[0].step_ready()
             cold.popleft().go_on()
