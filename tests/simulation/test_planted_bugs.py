@@ -54,11 +54,12 @@ def a_failed_write_is_passed_over(real, appender):
 
 
 @planted_in(Committer, "stage", Callers)
-def an_answer_comes_before_its_commit(real, committer, letter):
-    if letter.message is not None and letter.request is None:
-        letter.finish()
-        letter.waiter = None
-    real(committer, letter)
+def an_answer_comes_before_its_commit(real, committer, *letters):
+    for letter in letters:
+        if letter.message is not None and letter.request is None:
+            letter.finish()
+            letter.waiter = None
+    real(committer, *letters)
 
 
 @planted_in(Deployment, "standing_in_memory", Callers, shows_as="a read showed")
@@ -99,8 +100,8 @@ def a_caller_is_cancelled_after_its_change_is_staged(real, letter, raise_cancel)
 
 
 @planted_in(Lane, "_must_catch_up", Jobs, shows_as="revised after its time")
-def a_message_overtakes_a_due_timer(real, lane, letter, before, now):
-    return letter.chore is not None and real(lane, letter, before, now)
+def a_message_overtakes_a_due_timer(real, lane, letter, before):
+    return letter.chore is not None and real(lane, letter, before)
 
 
 @planted_in(Operations, "scan", Transfers, shows_as="stuck")

@@ -26,6 +26,7 @@ class Step(msgspec.Struct, gc=False):
     after: Standing
     events: tuple[Any, ...] = ()  # as a replay will give them
     records: Sequence[bytes] = ()  # as they are stored
+    size: int = 0  # of those
     state_json: bytes | None = None  # an entity's new state
     receipt: tuple[bytes, bytes] | None = None  # (request, body) for a message that was held
     index_values: Mapping[str, bytes] | None = None  # the JSON of those that have changed
@@ -142,7 +143,7 @@ def _append(program: Aggregate[Any, Any, Any], before: Standing, result: Any, ct
     except InvalidValueError as error:
         raise invalid(program, ctx.id, error) from None
     state = fold(program, ctx.id, before.state, events)
-    step = Step(Standing(version, state, before.ledger), tuple(events), records)
+    step = Step(Standing(version, state, before.ledger), tuple(events), records, size)
     if program.has_consequences or before.ledger.work or before.ledger.indexed:
         return _follow(program, before, step, ctx)
     return step
@@ -183,7 +184,7 @@ def _follow(program: AnyProgram, before: Standing, step: Step, ctx: Context) -> 
     step.after = Standing(version, state, ledger)
     if program.topics:
         step.published = derived.publish(program, before, step.after, ctx)
-    size = len(step.state_json or b"") + sum(map(len, step.records))
+    size = len(step.state_json or b"") + step.size
     size += sum(len(it.value) + len(it.unknown) for it in ledger.work.values())
     if size + sum(len(record) for _, record in step.published) > MAX_CHANGE_BYTES:
         raise invalid(program, ctx.id, too_large())

@@ -33,8 +33,9 @@ class Activations:
         if (lease := cluster.lease_of(deployment, id)) is None:
             return deployment.lanes.setdefault(id, cluster.remote_lane(deployment, id))
         deployment.cold_reads.pop(id, None)
-        memory = self.cache.take((deployment.number, id))
-        lane = deployment.lanes[id] = Lane(deployment, id, memory, lease)
+        lane = deployment.lanes[id] = Lane(deployment, id, lease)
+        if (memory := self.cache.take((deployment.number, id))) is not None:
+            lane.begin_with(memory)
         self.count += 1
         self._make_room()
         return lane

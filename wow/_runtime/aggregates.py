@@ -1,15 +1,15 @@
 """The handle of a deployed aggregate."""
 
-import math
 from collections.abc import AsyncIterator, Collection
 from contextlib import AbstractAsyncContextManager
 from datetime import datetime
+from math import inf
 from typing import Any, Generic, TypeVar, overload
 
 import trio
 from trio.lowlevel import checkpoint_if_cancelled
 
-from .._errors import NotFound
+from .._errors import NotFound, WowError
 from .._limits import check_count, check_seconds
 from .._model.answers import FirstAnswer
 from .._model.faults import not_found
@@ -38,7 +38,7 @@ class Aggregates(Handle[S, C], Generic[S, C, E]):
         request_id: str | None = None,
         sender: str | None = None,
         expected_version: int | None = None,
-        within: float = math.inf,
+        within: float = inf,
         keep_receipt: float | None = None,
         correlation_id: str | None = None,
     ) -> Committed[E]:
@@ -69,13 +69,24 @@ class Aggregates(Handle[S, C], Generic[S, C, E]):
             StoreError: The store has failed, and nothing was stored.
             OutcomeUnknown: The store failed as it wrote. Retry with the same request id.
         """
-        await checkpoint_if_cancelled()
-        if within != math.inf:
+        if within is not inf:
+            await checkpoint_if_cancelled()
             check_seconds("within", within)
-        letter = self._deployment.post_message(
-            id, command, False, request_id, sender, correlation_id, keep_receipt, expected_version
-        )
-        await (letter.answered() if within == math.inf else self._wait_within(letter, within))
+        try:
+            letter = self._deployment.post_message(
+                id,
+                command,
+                False,
+                request_id,
+                sender,
+                correlation_id,
+                keep_receipt,
+                expected_version,
+            )
+        except WowError:
+            await checkpoint_if_cancelled()  # If it is taken, the wait is the check.
+            raise
+        await (letter.answered() if within is inf else self._wait_within(letter, within))
         if (step := letter.step) is not None and letter.error is None:
             return Committed(step.after.version, step.events)
         await letter.raise_error()
@@ -100,7 +111,7 @@ class Aggregates(Handle[S, C], Generic[S, C, E]):
         return state
 
     async def history(
-        self, id: str, *, after: int = 0, limit: int | float = math.inf
+        self, id: str, *, after: int = 0, limit: int | float = inf
     ) -> list[Recorded[E]]:
         """The aggregate's events past the version ``after``, oldest first, up to ``limit``.
 
@@ -196,7 +207,7 @@ class Aggregates(Handle[S, C], Generic[S, C, E]):
         state: S = program.initial
         version = 0
         while True:
-            page, _ = await loading.read_records(self._deployment, id, version, math.inf)
+            page, _ = await loading.read_records(self._deployment, id, version, inf)
             count = next((n for n, record in enumerate(page) if record.at > at), len(page))
             state = fold(program, id, state, [record.event for record in page[:count]])
             version += count

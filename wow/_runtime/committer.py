@@ -6,9 +6,10 @@ write is under way, and what they stage meanwhile is the next group.
 """
 
 import logging
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Final
+from typing import TYPE_CHECKING, Final
 
 import trio
 
@@ -24,15 +25,17 @@ from .._stores.protocol import NO_LEASE, Change, Receipt, RowWrite
 from .bell import Bell
 from .clock import Clock
 from .cluster.solo import Solo
-from .letter import Letter
+from .letter import Letter, copy_of
 from .storage import Storage
+
+if TYPE_CHECKING:
+    from .lane import Lane
 
 logger = logging.getLogger("wow")
 
 # Larger groups gain nothing, and would stall the event loop while they are answered.
 _MAX_GROUP: Final = 2048
 _WORTH_SPLITTING: Final = 64
-_GIVE_WAY_EVERY: Final = 32
 
 
 class Committer:
@@ -49,16 +52,15 @@ class Committer:
         self.commits = 0
         self.changes = 0
 
-    def stage(self, letter: Letter) -> None:
+    def stage(self, *letters: Letter) -> None:
         if self.failure is not None:
-            _fail(letter, self.failure)
+            for letter in letters:
+                _fail(letter, self.failure)
             return
-        if self._is_idle:
+        self._staged += letters
+        if self._is_idle and letters:
             self._is_idle = False
             self._bell.ring()
-        self._staged.append(letter)
-        if not len(self._staged) % _GIVE_WAY_EVERY:
-            self._storage.writer.give_way()
 
     async def write(self, rows: Sequence[RowWrite], lease: int = NO_LEASE) -> None:
         """Commit rows that belong to no id. Once they are staged, this waits even if cancelled."""
@@ -128,12 +130,7 @@ class Committer:
             if commit.conflicts:
                 group = self._send_back(group, commit.conflicts)
                 self._cluster.note_conflicts(commit)
-        now = trio.current_time()
-        for letter in group:
-            if letter.lane is None:
-                letter.finish()
-            else:
-                letter.lane.settle(letter, now)
+        _answer(group)
         if self._listeners:
             self._listeners.unpark_all()
 
@@ -191,16 +188,22 @@ class Committer:
             _fail(letter, error if isinstance(error, OutcomeUnknown) else self.failure)
 
 
+def _answer(group: list[Letter]) -> None:
+    by_lane: defaultdict[Lane | None, list[Letter]] = defaultdict(list)
+    for letter in group:
+        by_lane[letter.lane].append(letter)
+        if letter.moves_work:
+            assert letter.lane is not None
+            letter.lane.deployment.follow_work(letter)
+        letter.finish()
+    now = trio.current_time()
+    for lane, letters in by_lane.items():
+        if lane is not None:
+            lane.settle(letters, now)
+
+
 def _fail(letter: Letter, error: WowError) -> None:
     if letter.lane is None:
         letter.fail(copy_of(error, "wow"))
     else:
         letter.lane.drop(letter, error)
-
-
-def copy_of(error: WowError, subject: str) -> WowError:
-    """Each caller gets an exception of its own, since raising one changes its traceback."""
-    text = str(error)
-    copy = type(error)(text if text.startswith(subject) else f"{subject}: {text}")
-    copy.__cause__ = error.__cause__
-    return copy

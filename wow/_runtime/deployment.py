@@ -15,14 +15,16 @@ from .._limits import check_count, check_seconds, encode_name
 from .._model.answers import request_key
 from .._model.context import Context
 from .._model.faults import invalid
-from .._model.ledger import Ledger, Standing
+from .._model.ledger import Standing
 from .._model.program import Aggregate, AnyProgram
 from .._model.records import partition_of
 from .._model.step import Step
 from . import loading
+from .awaiting import INSIDE_A_LANE
+from .deciding import Decider
 from .indexes import Indexes
 from .kernel import Kernel
-from .lane import INSIDE_A_LANE, Lane
+from .lane import Lane
 from .layout import Listing, Spaces, due_key, id_pages
 from .letter import Chore, Letter
 from .runner import RunnerTable
@@ -52,6 +54,8 @@ class Deployment:
         self.cold_reads: dict[str, object] = {}
         self._context = contextvars.copy_context()
         self._retrying = False
+        self.steps_of_a_turn = range(kernel.options.max_batch)
+        self.decider = Decider(self)
         self.warmer = Warmer(self)
         self.stepper = Stepper(self)
         self.watchers = Watchers()
@@ -244,14 +248,16 @@ class Deployment:
                 kernel.snapshotter.want(self, id, memory)
         return memory.standing
 
-    def follow_work(self, lane: Lane, before: Ledger, *, force: bool) -> None:
-        """Act on a ledger that has just been committed."""
-        assert lane.memory is not None
-        kernel, ledger = self.kernel, lane.memory.standing.ledger
+    def follow_work(self, letter: Letter) -> None:
+        """Act on the ledger that a letter has just committed."""
+        kernel, lane = self.kernel, letter.lane
+        assert lane and lane.memory and letter.before and letter.step
+        lane.memory.standing = letter.step.after
+        before, ledger = letter.before.ledger, letter.step.after.ledger
         if ledger.due is not None:
             kernel.waker.arm(self, due_key(ledger.due, lane.id))
         if ledger.under_way or lane.operations:
-            kernel.operations.follow(lane, force=force)
+            kernel.operations.follow(lane, force=letter.starts_work)
         if ledger.defect is not before.defect:
             kernel.monitor.recount.ring()
             if ledger.defect is None:

@@ -1,13 +1,14 @@
 """The handle of a deployed entity."""
 
-import math
 from collections.abc import AsyncIterator, Collection
 from contextlib import AbstractAsyncContextManager
+from math import inf
 from typing import Any, Generic, TypeVar
 
 import trio
 from trio.lowlevel import checkpoint_if_cancelled
 
+from .._errors import WowError
 from .._limits import check_seconds
 from .handle import Handle
 from .reading.consumers import BATCH_SIZE, consume
@@ -29,7 +30,7 @@ class Entities(Handle[S, C], Generic[S, F, C]):
         *,
         request_id: str | None = None,
         sender: str | None = None,
-        within: float = math.inf,
+        within: float = inf,
         keep_receipt: float | None = None,
         correlation_id: str | None = None,
     ) -> None:
@@ -47,7 +48,7 @@ class Entities(Handle[S, C], Generic[S, F, C]):
         *,
         request_id: str | None = None,
         sender: str | None = None,
-        within: float = math.inf,
+        within: float = inf,
         keep_receipt: float | None = None,
         correlation_id: str | None = None,
     ) -> None:
@@ -104,12 +105,16 @@ class Entities(Handle[S, C], Generic[S, F, C]):
         keep_receipt: float | None,
         correlation_id: str | None,
     ) -> None:
-        await checkpoint_if_cancelled()
-        if within != math.inf:
+        if within is not inf:
+            await checkpoint_if_cancelled()
             check_seconds("within", within)
-        letter = self._deployment.post_message(
-            id, message, creating, request_id, sender, correlation_id, keep_receipt, None
-        )
-        await (letter.answered() if within == math.inf else self._wait_within(letter, within))
+        try:
+            letter = self._deployment.post_message(
+                id, message, creating, request_id, sender, correlation_id, keep_receipt, None
+            )
+        except WowError:
+            await checkpoint_if_cancelled()  # If it is taken, the wait is the check.
+            raise
+        await (letter.answered() if within is inf else self._wait_within(letter, within))
         if letter.error is not None:
             await letter.raise_error()

@@ -11,9 +11,9 @@ from .._limits import check_count
 from .._model.faults import not_found
 from .._model.ledger import Standing
 from . import errands, queries
+from .awaiting import INSIDE_A_LANE
 from .deployment import Deployment
 from .inspection import Inspection, inspect_ledger
-from .lane import INSIDE_A_LANE
 from .letter import Letter
 from .pipeline import Failure, Pipeline, open_pipeline
 from .queries import Filter, Page

@@ -11,7 +11,7 @@ import trio
 
 from .._errors import DefinitionError, WowError
 from . import errands
-from .committer import copy_of
+from .letter import copy_of
 
 if TYPE_CHECKING:
     from .deployment import Deployment

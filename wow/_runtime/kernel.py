@@ -1,22 +1,22 @@
 """The parts of one runtime, and its life from start to drain."""
 
 import random
-from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
 import trio
 
 from .._errors import ClosedError, Withdrawn, WowError
-from .._stores.protocol import Peers, Receipt, RequestKey
+from .._stores.protocol import Peers
 from .activations import Activations
 from .bell import Bell
 from .catalog import Catalog
 from .clock import Clock
 from .cluster.node import Node
 from .cluster.solo import Mutex, Solo
-from .committer import Committer, copy_of
+from .committer import Committer
 from .health import Monitor
+from .letter import copy_of
 from .loading import fetch_all
 from .operations import Operations
 from .options import Options
@@ -83,9 +83,6 @@ class Kernel:
     def deployment_named(self, name: str) -> "Deployment | None":
         return self.deployments.get(self.catalog.current_name(name))
 
-    async def find_receipts(self, keys: Sequence[RequestKey]) -> list[Receipt | None]:
-        return await self.storage.loader.batched(self._find_receipts, (keys, self.clock.seconds()))
-
     async def start(self, nursery: trio.Nursery) -> None:
         self.nursery = nursery
         nursery.start_soon(self.committer.run, name="wow committer")
@@ -131,13 +128,6 @@ class Kernel:
             self.services.start_soon(run_sweeper, self, name="wow sweeper")
             self.services.start_soon(self.monitor.run, name="wow monitor")
             task_status.started()
-
-    def _find_receipts(
-        self, lookups: list[tuple[Sequence[RequestKey], float]]
-    ) -> list[list[Receipt | None]]:
-        keys = [key for keys, _ in lookups for key in keys]
-        receipts = iter(self.storage.store.receipts(keys, now=lookups[0][1]))
-        return [[next(receipts) for _ in keys] for keys, _ in lookups]
 
 
 def _start_telemetry(kernel: Kernel) -> "Telemetry":

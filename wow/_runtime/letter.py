@@ -14,7 +14,7 @@ import msgspec
 import trio
 from trio.lowlevel import Abort, RaiseCancelT, Task, current_task, reschedule, wait_task_rescheduled
 
-from .._errors import ClosedError
+from .._errors import ClosedError, WowError
 from .._model.answers import FirstAnswer
 from .._model.context import Context
 from .._model.ledger import Standing
@@ -59,6 +59,7 @@ class Letter(msgspec.Struct, eq=False):
     verdict: bool | None = None  # of an errand that was done on another node
     error: BaseException | None = None
     change: Change | None = None
+    moves_work: bool = False  # Timers and operations must follow its commit.
 
     done: bool = False
     waiter: Task | None = None
@@ -68,6 +69,15 @@ class Letter(msgspec.Struct, eq=False):
     def changed_ledger(self) -> bool:
         assert self.step is not None and self.before is not None
         return self.step.after.ledger is not self.before.ledger
+
+    @property
+    def is_unchecked(self) -> bool:
+        """Whether the store has yet to be asked for the receipt of its request."""
+        return self.request is not None and not self.looked_up
+
+    def undecide(self) -> None:
+        self.step = self.first_answer = self.error = self.change = None
+        self.moves_work = False
 
     def post(self) -> "Letter":
         assert self.lane is not None
@@ -123,3 +133,11 @@ class Letter(msgspec.Struct, eq=False):
     def _look_away(self, _: RaiseCancelT) -> Abort:
         self.waiter = None
         return Abort.SUCCEEDED
+
+
+def copy_of(error: WowError, subject: str) -> WowError:
+    """Each caller gets an exception of its own, since raising one changes its traceback."""
+    text = str(error)
+    copy = type(error)(text if text.startswith(subject) else f"{subject}: {text}")
+    copy.__cause__ = error.__cause__
+    return copy

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import islice
 from typing import TYPE_CHECKING, Any, Final
 
 import msgspec
@@ -33,6 +34,7 @@ class Fetch(msgspec.Struct, gc=False):
     id: str
     requests: Sequence[bytes] = ()  # whose receipts are wanted
     now: float = 0
+    wants_state: bool = True
 
     head: Head | None = None
     snapshot: Snapshot | None = None
@@ -42,6 +44,17 @@ class Fetch(msgspec.Struct, gc=False):
 
 def fetch_all(store: Store, fetches: list[Fetch]) -> list[Fetch]:
     """Blocks. No write for these ids can be under way, or else only their state is wanted."""
+    if cold := [it for it in fetches if it.wants_state]:
+        _fetch_states(store, cold)
+    keys = [(it.deployment.number, it.id, request) for it in fetches for request in it.requests]
+    if keys:
+        receipts = iter(store.receipts(keys, max(it.now for it in fetches)))
+        for fetch in fetches:
+            fetch.receipts = list(islice(receipts, len(fetch.requests)))
+    return fetches
+
+
+def _fetch_states(store: Store, fetches: list[Fetch]) -> None:
     sourced = [it for it in fetches if isinstance(it.deployment.program, Aggregate)]
     rows = iter(
         store.get(
@@ -60,11 +73,6 @@ def fetch_all(store: Store, fetches: list[Fetch]) -> list[Fetch]:
         ranges.append((fetch.deployment.number, fetch.id, after, _FIRST_PAGE))
     for fetch, stream in zip(sourced, store.streams(ranges) if ranges else (), strict=True):
         fetch.stream = stream
-    keys = [(it.deployment.number, it.id, request) for it in fetches for request in it.requests]
-    receipts = iter(store.receipts(keys, max(it.now for it in fetches)) if keys else ())
-    for fetch in fetches:
-        fetch.receipts = [next(receipts) for _ in fetch.requests]
-    return fetches
 
 
 def restore(fetch: Fetch, until: int | None = None) -> Memory:
@@ -96,6 +104,12 @@ async def load(fetch: Fetch, until: int | None = None) -> Memory:
     deployment.check_readable(id)
     await deployment.kernel.storage.loader.batched(deployment.kernel.fetch_all, fetch)
     memory = restore(fetch, until)
+    await replay_the_rest(fetch, memory, until)
+    return memory
+
+
+async def replay_the_rest(fetch: Fetch, memory: Memory, until: int | None = None) -> None:
+    deployment, id = fetch.deployment, fetch.id
     length = fetch.stream.length if until is None else min(until, fetch.stream.length)
     while (version := memory.standing.version) < length:
         page = await _read_page(deployment, id, version, length - version)
@@ -105,7 +119,6 @@ async def load(fetch: Fetch, until: int | None = None) -> Memory:
                 "id was not just erased, restore the store from a backup."
             )
         memory.standing = _replay(fetch, memory.standing, page.bodies, length)
-    return memory
 
 
 async def read_records(

@@ -5,46 +5,35 @@ the processor then runs the same code again and again. A lane that has to await 
 a task of its own, so it holds up no other.
 """
 
-from collections import deque
 from typing import TYPE_CHECKING, Final
 
-import trio
-
-from .bell import Bell
+from .letter import Letter
+from .station import Station
 
 if TYPE_CHECKING:
-    from .deployment import Deployment
     from .lane import Lane
 
-_STEPS_BETWEEN_CHECKPOINTS: Final = 256
+_STEPS_IN_A_ROUND: Final = 256
 
 
-class Stepper:
-    def __init__(self, deployment: "Deployment") -> None:
-        self._deployment = deployment
-        self._ready: deque[Lane] = deque()
-        self._bell = Bell()
-        self._has_task = False
-
-    def add(self, lane: "Lane") -> None:
-        if not self._ready:
-            self._bell.ring()
-            if not self._has_task:
-                self._has_task = True
-                self._deployment.spawn(self._run, name="wow stepper")
-        self._ready.append(lane)
-
-    @trio.lowlevel.enable_ki_protection
-    async def _run(self) -> None:
-        ready = self._ready
+class Stepper(Station):
+    def step_now(self, lane: "Lane") -> None:
+        """Give a lane its turn early. It keeps its place in the line."""
+        decided: list[Letter] = []
+        self._deployment.decider.read_clock()
         try:
-            while True:
-                await (trio.lowlevel.checkpoint if ready else self._bell.wait)()
-                steps = 0
-                while ready and steps < _STEPS_BETWEEN_CHECKPOINTS:
-                    steps += ready[0].take_turn()
-                    ready.popleft().go_on()
+            lane.take_turn(decided)
         finally:
-            self._has_task = False
-            while ready:
-                ready.popleft().abandon()
+            self._deployment.kernel.committer.stage(*decided)
+
+    async def _serve(self) -> None:
+        line, deployment = self._line, self._deployment
+        decided: list[Letter] = []
+        # All of these letters were posted before now, so one reading serves the whole round.
+        deployment.decider.read_clock()
+        try:
+            while line and len(decided) < _STEPS_IN_A_ROUND:
+                line[0].take_turn(decided)
+                line.popleft().go_on()
+        finally:
+            deployment.kernel.committer.stage(*decided)

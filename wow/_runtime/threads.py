@@ -13,7 +13,7 @@ from typing import Any, Final, TypeVar, cast
 import msgspec
 import outcome
 import trio
-from trio.lowlevel import Abort, RaiseCancelT, Task
+from trio.lowlevel import Abort, RaiseCancelT, Task, reschedule
 
 from .._errors import ClosedError
 
@@ -152,26 +152,30 @@ def _call_each(calls: list[Callable[[], T]]) -> list[T]:
     return [call() for call in calls]
 
 
-def _perform(jobs: list[_Job]) -> list[tuple[_Job, outcome.Outcome[Any]]]:
+def for_each(function: Callable[[list[K]], Sequence[T]], items: list[K]) -> list[T | BaseException]:
+    """`function(items)`, except that one item's damage fails no other: its result is the error."""
+    try:
+        return list(function(items))
+    except BaseException as error:
+        if len(items) == 1:
+            return [error]
+    return [result for item in items for result in for_each(function, [item])]
+
+
+def _perform(jobs: list[_Job]) -> list[tuple[_Job, object]]:
     groups: dict[object, list[_Job]] = {}
     for job in jobs:
         groups.setdefault(job.function, []).append(job)
-    results: list[tuple[_Job, outcome.Outcome[Any]]] = []
+    results: list[tuple[_Job, object]] = []
     for group in groups.values():
-        try:
-            values = group[0].function([job.item for job in group])
-        except BaseException as error:
-            if len(group) == 1:
-                results.append((group[0], outcome.Error(error)))
-            else:
-                # One item's damage must not fail the others.
-                results += [result for job in group for result in _perform([job])]
-        else:
-            results += zip(group, map(outcome.Value, values), strict=True)
+        results += zip(group, for_each(group[0].function, [job.item for job in group]), strict=True)
     return results
 
 
-def _deliver(results: list[tuple[_Job, outcome.Outcome[Any]]]) -> None:
+def _deliver(results: list[tuple[_Job, object]]) -> None:
     for job, result in results:
         if job.waiter is not None:
-            trio.lowlevel.reschedule(job.waiter, result)
+            if isinstance(result, BaseException):
+                reschedule(job.waiter, outcome.Error(result))
+            else:
+                reschedule(job.waiter, outcome.Value(result))

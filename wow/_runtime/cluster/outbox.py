@@ -25,9 +25,8 @@ from ..._errors import (
 from ..._model.faults import invalid
 from ..._stores.protocol import NO_LEASE, PAGE_BYTES, Incoming, Peers
 from ..bell import Bell
-from ..committer import copy_of
 from ..lane import Lane
-from ..letter import Letter
+from ..letter import Letter, copy_of
 from . import wire
 
 if TYPE_CHECKING:
@@ -53,7 +52,7 @@ class RemoteLane(Lane):
     __slots__ = ("_outbox", "parcels", "partition")
 
     def __init__(self, deployment: "Deployment", id: str, outbox: "Outbox") -> None:
-        super().__init__(deployment, id, None, NO_LEASE)
+        super().__init__(deployment, id, NO_LEASE)
         self._outbox = outbox
         self.partition = deployment.partition_of(id)
         self.parcels: dict[Letter, Parcel] = {}
@@ -97,7 +96,7 @@ class RemoteLane(Lane):
         if tell:
             parcel.letter.finish()
         del self.parcels[parcel.letter]
-        self._count_off(parcel.letter, parcel.since)
+        self._count_off([parcel.letter], parcel.since)
 
     def fail(self, parcel: Parcel, error: WowError) -> None:
         parcel.letter.error = copy_of(error, str(self))
