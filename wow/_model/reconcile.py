@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from datetime import datetime
-from typing import Any
+from typing import Any, Final
 
 import msgspec
 from msgspec import Raw
@@ -16,6 +16,8 @@ from .ledger import AT_ONCE, Entry, Ledger
 from .program import AnyProgram, Entity, Program
 from .work import Create, Delivery, Run, RunOnce, Timer, Work
 
+_OPERATIONS: Final = (Run, RunOnce)
+
 
 class BrokenRule(Exception):
     """`work` returned something that the rules of work forbid."""
@@ -25,7 +27,7 @@ def reconcile(
     program: AnyProgram, ledger: Ledger, wanted: Mapping[str, Work], ctx: Context, version: int
 ) -> Ledger:
     """A new key starts, an equal one goes on, a missing one ends, and a changed one does both."""
-    if not isinstance(wanted, dict | Mapping):
+    if type(wanted) is not dict and not isinstance(wanted, Mapping):
         raise BrokenRule(f"work must return a mapping, got {type(wanted).__name__}")
     incarnations = ledger.incarnations
     entries = {}
@@ -72,31 +74,32 @@ def _must_report(entry: Entry) -> bool:
 
 
 def _payload(program: AnyProgram, work: Work) -> tuple[Codec[Any], object]:
-    match work:
-        case Timer():
-            return program.reports, work.message
-        case Run() | RunOnce():
-            return program.operation_codec(type(work.operation)), work.operation
-        case Create(program=receiver) if not isinstance(receiver, Entity):
-            raise BrokenRule(f"Create takes a wow.Entity, got {receiver!r}")
-        case Delivery(program=receiver):
-            if not isinstance(receiver, Program):
-                raise BrokenRule(f"Send takes a wow.Aggregate or a wow.Entity, got {receiver!r}")
-            return receiver.codec_for(creating=isinstance(work, Create)), work.message
-    raise BrokenRule(f"expected a Timer, Run, RunOnce, Send or Create, got {type(work).__name__}")
+    # Not a `match`, whose class patterns take several times as long.
+    if isinstance(work, Timer):
+        return program.reports, work.message
+    if isinstance(work, _OPERATIONS):
+        return program.operation_codec(type(work.operation)), work.operation
+    if not isinstance(work, Delivery):
+        kind = type(work).__name__
+        raise BrokenRule(f"expected a Timer, Run, RunOnce, Send or Create, got {kind}")
+    creating = isinstance(work, Create)
+    if creating and not isinstance(work.program, Entity):
+        raise BrokenRule(f"Create takes a wow.Entity, got {work.program!r}")
+    if not isinstance(work.program, Program):
+        raise BrokenRule(f"Send takes a wow.Aggregate or a wow.Entity, got {work.program!r}")
+    return work.program.codec_for(creating=creating), work.message
 
 
 def _describe(program: AnyProgram, work: Work) -> Entry:
     codec, payload = _payload(program, work)
     value = Raw(codec.check(payload)[0])
-    match work:
-        case Timer():
-            return Entry("timer", value, program.schema, at=_in_utc(work.at))
-        case Run():
-            return Entry("run", value, program.schema, droppable=bool(work.droppable))
-        case RunOnce():
-            unknown = Raw(program.reports.check(work.unknown)[0])
-            return Entry("run_once", value, program.schema, unknown=unknown)
+    if isinstance(work, Timer):
+        return Entry("timer", value, program.schema, _in_utc(work.at))
+    if isinstance(work, Run):
+        return Entry("run", value, program.schema, droppable=bool(work.droppable))
+    if isinstance(work, RunOnce):
+        unknown = Raw(program.reports.check(work.unknown)[0])
+        return Entry("run_once", value, program.schema, unknown=unknown)
     assert isinstance(work, Delivery)
     # A mistake in these would otherwise show only after the receiver had applied the message.
     program.reports.check(work.accepted)

@@ -10,6 +10,7 @@ from collections.abc import Awaitable, Iterable, Mapping, Sequence
 from typing import Any, cast
 
 import msgspec
+from msgspec.structs import astuple
 
 from .._errors import DefectError, InvalidValueError, Rejected
 from .._limits import MAX_CHANGE_BYTES, too_large
@@ -171,21 +172,24 @@ def _become(program: Entity[Any, Any, Any], before: Standing, state: Any, ctx: C
 
 def _follow(program: AnyProgram, before: Standing, step: Step, ctx: Context) -> Step:
     """Add to a step all that follows from its new state."""
-    version, state, ledger = step.after.version, step.after.state, step.after.ledger
-    wanted = call(program, ctx.id, "work", program.work, state) if program.work else {}
-    try:
-        ledger = reconcile(program, ledger, wanted, ctx, version)
-    except InvalidValueError as error:
-        raise invalid(program, ctx.id, error) from None
-    except BrokenRule as error:
-        raise DefectError(f"{program.at(ctx.id)}: {error}. Nothing was stored.") from None
+    version, state, ledger = astuple(step.after)
+    size = step.size + len(step.state_json or b"")
+    if program.work or ledger.work:
+        wanted = call(program, ctx.id, "work", program.work, state) if program.work else {}
+        try:
+            ledger = reconcile(program, ledger, wanted, ctx, version)
+        except InvalidValueError as error:
+            raise invalid(program, ctx.id, error) from None
+        except BrokenRule as error:
+            raise DefectError(f"{program.at(ctx.id)}: {error}. Nothing was stored.") from None
+        for entry in ledger.work.values():
+            size += len(entry.value) + len(entry.unknown)
     if program.indexes or ledger.indexed:
         ledger, step.index_values = derived.index(program, ctx.id, state, ledger)
     step.after = Standing(version, state, ledger)
     if program.topics:
         step.published = derived.publish(program, before, step.after, ctx)
-    size = len(step.state_json or b"") + step.size
-    size += sum(len(it.value) + len(it.unknown) for it in ledger.work.values())
-    if size + sum(len(record) for _, record in step.published) > MAX_CHANGE_BYTES:
+        size += sum(len(record) for _, record in step.published)
+    if size > MAX_CHANGE_BYTES:
         raise invalid(program, ctx.id, too_large())
     return step

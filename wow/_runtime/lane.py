@@ -29,6 +29,7 @@ from .letter import Letter, copy_of
 
 if TYPE_CHECKING:
     from .deployment import Deployment
+    from .performing import Performer
 
 logger = logging.getLogger("wow")
 
@@ -72,7 +73,7 @@ class Lane:
         self.queue: OrderedDict[Letter, None] = OrderedDict()
         self.deciding: tuple[Letter, trio.CancelScope] | None = None  # in an async `decide`
         self.unanswered = 0
-        self.operations: dict[int, trio.CancelScope] = {}  # running, by incarnation
+        self.operations: dict[int, Performer] = {}  # running, by incarnation
         self.parked: dict[int, int] = {}  # the epoch in which each incarnation had to wait
         self.warnings: tuple[str, ...] = ()
         self._is_in_hand = self.has_task = False
@@ -120,8 +121,8 @@ class Lane:
         self.halted = True
         self.kernel.activations.idle.pop(self, None)
         self._requeue([])
-        for scope in self.operations.values():
-            scope.cancel()
+        for performer in self.operations.values():
+            performer.stop()
 
     def warn_once(self, problem: str, *args: object, level: int = logging.WARNING) -> None:
         if problem not in self.warnings:

@@ -48,7 +48,7 @@ class Operations:
         if lane.operations or lane.parked:
             held = {entry.incarnation for entry in ledger.work.values()}
             for incarnation in lane.operations.keys() - held:
-                lane.operations[incarnation].cancel()
+                lane.operations[incarnation].stop()
             for incarnation in lane.parked.keys() - held:
                 del lane.parked[incarnation]
         if not ledger.under_way or ledger.held or lane.halted or kernel.committer.failure:
@@ -79,7 +79,7 @@ class Operations:
     def stop_all_but_run_once(self, lane: Lane) -> None:
         for entry in lane.memory.standing.ledger.work.values() if lane.memory else ():
             if entry.kind != "run_once" and entry.incarnation in lane.operations:
-                lane.operations[entry.incarnation].cancel()
+                lane.operations[entry.incarnation].stop()
 
     async def run_scanner(self) -> None:
         while self._kernel.is_open:

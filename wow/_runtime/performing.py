@@ -35,26 +35,43 @@ class _Claim(NamedTuple):
 
 
 class Performer:
-    """What one task knows of its work. Cancelling its scope in `lane.operations` stops the work."""
+    """What one task knows of its work. It is in `lane.operations` for as long as that runs."""
 
-    __slots__ = ("_claim", "_has_slot", "_ledger", "_operations", "_scope", "entry", "key", "lane")
+    __slots__ = (
+        "_claim",
+        "_has_slot",
+        "_is_stopped",
+        "_ledger",
+        "_operations",
+        "_scope",
+        "entry",
+        "key",
+        "lane",
+    )
 
     def __init__(self, lane: Lane, ledger: Ledger, key: str, entry: Entry) -> None:
-        self.lane, self.key, self.entry = lane, key, entry
+        self.lane = lane
         self._ledger = ledger
         self._operations = lane.kernel.operations
         self._has_slot = False
         self._claim: _Claim | None = None
-        self._open_scope()
+        self._scope: trio.CancelScope | None = None
+        self._take_on(key, entry)
+
+    def stop(self) -> None:
+        """Cancel the work, but not the commit of an outcome that it already has."""
+        self._is_stopped = True
+        if self._scope is not None:
+            self._scope.cancel()
 
     async def perform(self) -> bool:
         """Returns False if the work has to wait for a deploy or for an operator."""
         try:
             if self.entry.receiver is None:
                 return await self._operate()
-            with self._scope:
+            with self._until_stopped():
                 return await self._deliver(*self.entry.receiver)
-            return True  # It was stopped.
+            return True
         finally:
             self._let_go()
             del self.lane.operations[self.entry.incarnation]
@@ -76,8 +93,8 @@ class Performer:
             if self._claim is None:
                 break
             del self.lane.operations[self.entry.incarnation]
-            self.key, self.entry, runner, operation = self._claim
-            self._open_scope()
+            key, entry, runner, operation = self._claim
+            self._take_on(key, entry)
         return True
 
     async def _may_run(self) -> bool:
@@ -90,9 +107,9 @@ class Performer:
 
     async def _attempt(self, runner: Runner, operation: object) -> Chore | None:
         """Call the runner, and give the chore that stores its outcome, unless it was stopped."""
-        self._scope.deadline = deadline = trio.current_time() + runner.time_limit
+        deadline = trio.current_time() + runner.time_limit
         try:
-            with self._scope:
+            with self._until_stopped(deadline):
                 report = await self._call(runner, operation)
                 return partial(self._report, report)
             if trio.current_time() < deadline:
@@ -104,6 +121,8 @@ class Performer:
             logger.warning("%s: work %r failed with %s.", self.lane, self.key, type(error).__name__)
             program = self.lane.deployment.program
             return runner.after_failure(program, self.key, self.entry, operation, error)
+        finally:
+            self._scope = None  # Cancelling a scope is slow, even one that has been left.
 
     @trio.lowlevel.disable_ki_protection
     async def _call(self, runner: Runner, operation: object) -> object:
@@ -215,10 +234,15 @@ class Performer:
         await letter.wait()
         return letter
 
-    def _open_scope(self) -> None:
-        self._scope = self.lane.operations[self.entry.incarnation] = trio.CancelScope()
-        if self.lane.halted:
+    def _take_on(self, key: str, entry: Entry) -> None:
+        self.key, self.entry, self._is_stopped = key, entry, self.lane.halted
+        self.lane.operations[entry.incarnation] = self
+
+    def _until_stopped(self, deadline: float = math.inf) -> trio.CancelScope:
+        self._scope = trio.CancelScope(deadline=deadline)
+        if self._is_stopped:
             self._scope.cancel()
+        return self._scope
 
     def _take_slot(self) -> bool:
         if self._operations.slots.available_tokens:
@@ -227,13 +251,10 @@ class Performer:
         return self._has_slot
 
     async def _wait_for_slot(self) -> bool:
-        with self._scope:
+        with self._until_stopped():
             await self._operations.slots.acquire_on_behalf_of(self)
             self._has_slot = True
-        if self._scope.cancel_called:
-            return False
-        self._open_scope()
-        return True
+        return not self._is_stopped
 
     def _let_go(self) -> None:
         if self._claim is not None:
