@@ -1,10 +1,11 @@
 """Time the features that have no peer: `python -m tests.benchmarks.wide [CASE ...]`."""
 
-import subprocess
-import sys
+import json
+import sqlite3
 import time
+from collections import Counter
 from collections.abc import Mapping
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, closing, suppress
 from datetime import UTC, datetime
 from decimal import Decimal
 
@@ -16,7 +17,7 @@ import wow
 
 from . import commands
 from .commands import ACCOUNT, Account, Deposit, Withdraw, fill, random_requests
-from .harness import run_cases, timed_callers
+from .harness import ALL_STORES, run_cases, run_python, timed_callers
 
 COUNT = 30_000
 
@@ -67,14 +68,32 @@ async def deposits(location, requests, program=ACCOUNT):
         return await commands.timed_deposits(accounts, 256, requests)
 
 
+async def checked_deposits(location, requests, program=ACCOUNT, *, earlier=0):
+    rate = await deposits(location, requests, program)
+    assert await total_version(location, program, requests) == earlier + len(requests)
+    return rate
+
+
+async def total_version(location, program, requests):
+    """As stored: it is read by a runtime of its own."""
+    versions = []
+
+    async def read(id, _):
+        versions.append(await handle.version(id))
+
+    async with deployed(location, program) as handle:
+        await timed_callers(256, dict(requests).items(), read)
+    return sum(versions)
+
+
 async def new_ids(location):
-    return await deposits(location, [(key, key) for _, key in random_requests(COUNT, 1)])
+    return await checked_deposits(location, [(key, key) for _, key in random_requests(COUNT, 1)])
 
 
 async def cold_ids(location):
     await deposits(location, [(f"account-{n}", "opening") for n in range(COUNT)])
     requests = [(f"account-{n * 7919 % COUNT}", "again") for n in range(COUNT)]
-    return await deposits(location, requests)
+    return await checked_deposits(location, requests, earlier=COUNT)
 
 
 async def async_decide(location):
@@ -82,7 +101,7 @@ async def async_decide(location):
         return commands.decide(account, command, ctx)
 
     program = wow.Aggregate("account", initial=Account(), decide=decide, evolve=commands.evolve)
-    return await deposits(location, random_requests(COUNT, 1000), program)
+    return await checked_deposits(location, random_requests(COUNT, 1000), program)
 
 
 async def rejections(location):
@@ -109,7 +128,9 @@ async def pipeline(location):
     async with deployed(location, ACCOUNT) as accounts:
         start = time.perf_counter()
         await fill(accounts, requests)
-        return len(requests) / (time.perf_counter() - start)
+        elapsed = time.perf_counter() - start
+    assert await total_version(location, ACCOUNT, requests) == len(requests)
+    return len(requests) / elapsed
 
 
 async def nested_events(location):
@@ -123,22 +144,25 @@ async def nested_events(location):
     invoice = Invoiced(
         tuple(Line(f"sku-{n}", Decimal("9.95")) for n in range(3)), datetime.now(UTC)
     )
+    requests = random_requests(COUNT, 1000)
     async with deployed(location, program) as customers:
-        return await timed_callers(
-            256,
-            random_requests(COUNT, 1000),
-            lambda id, key: customers.send(id, invoice, request_id=key),
+        rate = await timed_callers(
+            256, requests, lambda id, key: customers.send(id, invoice, request_id=key)
         )
+        totals = [await customers.read(id) for id in dict(requests)]
+    assert sum(totals) == COUNT * Decimal("29.85")
+    return rate
 
 
 async def entity_updates(location):
-    async with deployed(location, holder(Account)) as holders:
+    program, requests = holder(Account), random_requests(COUNT, 1000)
+    async with deployed(location, program) as holders:
         await create_all(holders, [Account()] * 1000)
-        return await timed_callers(
-            256,
-            random_requests(COUNT, 1000),
-            lambda id, key: holders.send(id, Account(1), request_id=key),
+        rate = await timed_callers(
+            256, requests, lambda id, key: holders.send(id, Account(1), request_id=key)
         )
+    assert await total_version(location, program, requests) == len(dict(requests)) + COUNT
+    return rate
 
 
 async def states_of_100_kb(location):
@@ -148,11 +172,14 @@ async def states_of_100_kb(location):
     def update(state: Catalogue, sku: str, ctx: wow.Context):
         return Catalogue({**state.prices, sku: 1})
 
-    async with deployed(location, wow.Entity("catalogue", init=init, update=update)) as catalogues:
+    program, requests = wow.Entity("catalogue", init=init, update=update), random_requests(600, 20)
+    async with deployed(location, program) as catalogues:
         await create_all(catalogues, [5600] * 20)
-        return await timed_callers(
-            16, random_requests(600, 20), lambda id, key: catalogues.send(id, "sku", request_id=key)
+        rate = await timed_callers(
+            16, requests, lambda id, key: catalogues.send(id, "sku", request_id=key)
         )
+    assert await total_version(location, program, requests) == len(dict(requests)) + 600
+    return rate
 
 
 async def timers_due_at_once(location, count=100_000):
@@ -180,16 +207,25 @@ async def timers_due_at_once(location, count=100_000):
     return count / (time.perf_counter() - start)
 
 
+async def timed_reads(accounts, requests):
+    balances = Counter(id for id, _ in requests)
+
+    async def read(id, _):
+        assert (await accounts.read(id)).balance == balances[id]
+
+    return await timed_callers(256, requests, read)
+
+
 async def warm_reads(location):
     async with deployed(location, ACCOUNT) as accounts:
         await fill(accounts, requests := random_requests(COUNT, 1000))
-        return await timed_callers(256, requests, lambda id, _: accounts.read(id))
+        return await timed_reads(accounts, requests)
 
 
 async def cold_reads(location):
     await deposits(location, requests := [(f"account-{n}", "opening") for n in range(COUNT)])
     async with deployed(location, ACCOUNT) as accounts:
-        return await timed_callers(256, requests, lambda id, _: accounts.read(id))
+        return await timed_reads(accounts, requests)
 
 
 async def query_matches(location):
@@ -218,7 +254,10 @@ async def read_model_records(location):
         start = time.perf_counter()
         await accounts.consumers.read_model("balances", "balances.db", apply, setup=setup)
         await accounts.consumers.wait_for("balances")
-        return 3 * COUNT / (time.perf_counter() - start)
+        elapsed = time.perf_counter() - start
+    with closing(sqlite3.connect("balances.db")) as database:
+        assert database.execute("SELECT sum(cents) FROM balances").fetchone() == (3 * COUNT,)
+    return 3 * COUNT / elapsed
 
 
 async def saga_commands(location):
@@ -238,21 +277,23 @@ async def saga_commands(location):
     return COUNT / elapsed
 
 
-def seconds_of(*arguments):
-    start = time.perf_counter()
-    subprocess.run([sys.executable, *arguments], check=True, capture_output=True)
-    return time.perf_counter() - start
+def events_a_second(command, location):
+    run_python("-m", "wow", "--version")  # which compiles it
+    seconds, printed = run_python("-m", "wow", command, location, "all.jsonl", "--json")
+    counts = json.loads(printed)
+    assert counts["records"] == counts["receipts"] == 5 * COUNT
+    return 5 * COUNT / seconds
 
 
 async def export_events(location):
     async with deployed(location, ACCOUNT) as accounts:
         await fill(accounts, random_requests(5 * COUNT, 1000))
-    return 5 * COUNT / seconds_of("-m", "wow", "export", str(location), "all.jsonl")
+    return events_a_second("export", location)
 
 
 async def import_events(location):
     await export_events("source.db")
-    return 5 * COUNT / seconds_of("-m", "wow", "import", str(location), "all.jsonl")
+    return events_a_second("import", location)
 
 
 CASES = [
@@ -262,4 +303,4 @@ CASES = [
 ]
 
 if __name__ == "__main__":
-    run_cases(__spec__.name, CASES, "{:,.0f}/s")
+    run_cases(__spec__.name, CASES, "{:,.0f}/s", ALL_STORES)
