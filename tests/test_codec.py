@@ -24,6 +24,7 @@ from typing_extensions import TypeAliasType
 
 from wow._codec import Codec, Migration, check_any, dump_any, load_any, register_type
 from wow._errors import DefinitionError, InvalidValueError
+from wow._model.records import open_events
 
 T = TypeVar("T")
 Ratio = Annotated[Fraction, register_type(str, dump=str, load=Fraction)]
@@ -90,6 +91,10 @@ def frozen(name, **fields):
     return attrs.make_class(name, {k: attrs.field(type=v) for k, v in fields.items()}, frozen=True)
 
 
+def read_log(codec, *records):
+    return open_events(codec, [b'["id",1,"",%d,%b]' % record for record in records])
+
+
 def reloaded(codec, value):
     stored, checked = codec.check(value)
     assert b"\n" not in stored
@@ -97,6 +102,8 @@ def reloaded(codec, value):
     loaded = codec.load(decode(stored), 0)
     assert codec.encode(loaded) == codec.encode(checked) == stored
     assert type(loaded) is type(checked)
+    [from_a_log] = read_log(codec, (0, stored))
+    assert codec.encode(from_a_log) == stored
     assert codec.digest(loaded) == codec.digest(value)
     assert codec.knows(codec.digest(value))
     return loaded
@@ -148,6 +155,9 @@ CASES = [
     (Box[Decimal], st.builds(Box, SCALARS[Decimal])),
     (DateBox, st.builds(DateBox, st.dates())),
     (Link, st.recursive(st.builds(Link, st.none()), lambda links: st.builds(Link, links))),
+    (tuple[float | None, ...], st.lists(st.floats() | st.none()).map(tuple)),
+    (tuple[int | str, ...], st.lists(SCALARS[int] | texts).map(tuple)),
+    (Mapping[str, Box[float]], st.dictionaries(texts, st.builds(Box, st.floats()))),
     (Tree, st.recursive(st.integers(), lambda trees: st.lists(trees).map(tuple), max_leaves=8)),
 ]
 
@@ -328,6 +338,30 @@ def test_check_gives_what_a_reload_would():
     assert checked.totals == {"a": 1}
 
 
+def test_check_tidies_a_value_at_any_depth_and_shares_what_is_tidy_already():
+    tidy, loose = Box(1.0), Box(2)
+    for annotation, wrap in [
+        (tuple[Box[float] | None, ...], lambda *boxes: boxes),
+        (Sequence[Box[float] | str], lambda *boxes: list(boxes)),
+        (Mapping[int, Box[float]], lambda *boxes: dict(enumerate(boxes))),
+    ]:
+        _, checked = Codec(Box[annotation]).check(Box(wrap(tidy, loose)))
+        assert checked.item[0] is tidy
+        assert repr(checked.item[1]) == "Box(item=2.0)"
+
+
+@pytest.mark.parametrize(
+    "item", [1, 10**700, 0.5, float("inf"), None, "text"], ids=lambda it: type(it).__name__
+)
+@pytest.mark.parametrize("key", ["a", "$type"])
+def test_a_flat_dict_with_no_annotation_is_stored_as_any_other(key, item):
+    stored, checked = check_any(details := {key: item}, {})
+    assert (stored, checked) == (dump_any(details), details)
+    assert checked is not details
+    with pytest.raises(InvalidValueError, match="lone surrogate"):
+        check_any({key: "\ud800"}, {})
+
+
 def test_a_mapping_is_read_as_a_hashable_dict_that_cannot_change():
     mapping = reloaded(Codec(Mapping[str, int]), OrderedDict(b=1, a=2))
     assert repr(mapping) == "{'b': 1, 'a': 2}"
@@ -400,6 +434,17 @@ def test_a_missing_key_takes_its_default_and_an_unknown_one_is_an_error():
     ]:
         with pytest.raises(InvalidValueError, match=message):
             codec.load(plain, 0)
+        with pytest.raises(InvalidValueError, match=message):
+            read_log(codec, (0, encode(plain)))
+    assert read_log(codec, (0, b'{"$type":"Bonus","cents":1}')) == [Bonus(1, "")]
+
+
+def test_a_page_of_a_log_migrates_only_its_older_records():
+    codec = Codec(Deposited, migrations=[Migration(lambda name, f: (name, {"cents": 100}))])
+    stored = b'{"$type":"Deposited","cents":1}'
+    assert read_log(codec, (0, stored), (1, stored)) == [Deposited(100), Deposited(1)]
+    with pytest.raises(InvalidValueError, match="Run the newer code"):
+        read_log(codec, (1, stored), (2, stored))
 
 
 @attrs.define

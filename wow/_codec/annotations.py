@@ -8,15 +8,15 @@ import typing
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Final, Literal, NewType, TypeVar, get_args, get_origin
 
-from wow._codec.classes import complete_class_form
-from wow._codec.containers import FrozenDict, collection_form, fixed_tuple_form, mapping_form
-from wow._codec.fields import evaluate, fields_of, has_fields
-from wow._codec.form import MAX_DEPTH, Form, Style
-from wow._codec.registered import Registration, registered_form
-from wow._codec.scalars import NONE, SCALARS, enum_form, literal_form
-from wow._codec.unions import union_form
-from wow._codec.untyped import untyped_form
-from wow._errors import DefinitionError
+from .._errors import DefinitionError
+from .classes import complete_class_form
+from .containers import FrozenDict, collection_form, fixed_tuple_form, mapping_form
+from .fields import evaluate, fields_of, has_fields
+from .form import MAX_DEPTH, Form, Style
+from .registered import Registration, registered_form
+from .scalars import NONE, SCALARS, enum_form, literal_form
+from .unions import union_form
+from .untyped import untyped_form
 
 Bindings = Mapping[object, object]
 

@@ -2,16 +2,22 @@
 
 Every command and every replayed event passes through here, so each class gets functions written for
 its own fields, as attrs writes `__init__`. Only field names enter their source, never a value.
+
+A class also has a **draft**: a msgspec Struct with the same fields, whose `build` gives the value.
+A log is decoded straight to drafts, which spares a dict and a look-up of its tag for each record.
 """
 
 import inspect
+import math
 from collections.abc import Sequence
+from types import NoneType
 from typing import Any
 
 import attrs
+import msgspec
 
-from wow._codec.fields import Field, is_slot, only_assigns
-from wow._codec.form import (
+from .fields import Field, is_slot, only_assigns
+from .form import (
     MAX_DEPTH,
     Fidelity,
     Form,
@@ -23,11 +29,21 @@ from wow._codec.form import (
     expected,
     too_deep,
 )
-from wow._codec.scalars import BOOL, INT, STR
-from wow._codec.scopes import signature
+from .scopes import signature
 
-_NEEDS_NO_CALL = {STR: "type({0}) is str", BOOL: "type({0}) is bool", INT: "type({0}) is int"}
 _SMALL = 2**30 - 1  # CPython compares ints of one digit fastest
+# Tests that a value of a verbatim type needs no call.
+_LOADS_AS_IS = {
+    str: "type({0}) is str",
+    int: "type({0}) is int",
+    float: "type({0}) is float",
+    bool: "type({0}) is bool",
+    NoneType: "{0} is None",
+}
+_DUMPS_AS_IS = _LOADS_AS_IS | {
+    int: f"type({{0}}) is int and -{_SMALL} < {{0}} < {_SMALL}",
+    float: "type({0}) is float and isfinite({0})",
+}
 
 
 def complete_class_form(form: Form, fields: Sequence[Field], style: Style) -> None:
@@ -44,16 +60,41 @@ def complete_class_form(form: Form, fields: Sequence[Field], style: Style) -> No
         "expected": expected,
         "too_deep": too_deep,
         "refused": _refused,
+        "isfinite": math.isfinite,
         "new": object.__new__,
         "assign": object.__setattr__,
         "load_irregular": lambda plain: _load_irregular(form, fields, plain),
         **{f"dump{i}": part.dump for i, part in enumerate(form.parts)},
         **{f"load{i}": part.load for i, part in enumerate(form.parts)},
     }
-    source = "\n".join(_dump_source(form, fields, style) + _load_source(form, fields, style))
-    exec(compile(source, f"<wow codec for {cls.__name__}>", "exec"), scope)
-    form.dump, form.load = scope["dump"], scope["load"]  # type: ignore[assignment]
-    form.shortcut = lambda: _reloader(form, fields)
+
+    def define(function: str, lines: list[str]) -> Any:
+        exec(compile("\n".join(lines), f"<wow codec for {cls.__name__}>", "exec"), scope)
+        return scope[function]
+
+    def reloader() -> Reload | None:
+        if form.fidelity is not Fidelity.IDENTICAL or form.is_recursive():
+            return None
+        scope.update({f"reload{i}": part.reloader() for i, part in enumerate(form.parts)})
+        reload: Reload = define("reload", _reload_source(form, fields))
+        return reload
+
+    def draft() -> type:
+        names = {f"x{i}": field.name for i, field in enumerate(fields)}
+        return msgspec.defstruct(
+            cls.__name__,
+            list(names),
+            rename=names,
+            namespace={"build": define("build", _build_source(form, fields))},
+            tag_field="$type",
+            tag=cls.__name__,
+            forbid_unknown_fields=True,
+            gc=False,
+        )
+
+    form.dump = define("dump", _dump_source(form, fields, style))
+    form.load = define("load", _load_source(form, fields, style))
+    form.shortcut, form.draft = reloader, draft
     form.describe = lambda defaults: {
         "kind": "class",
         "fields": {
@@ -63,27 +104,13 @@ def complete_class_form(form: Form, fields: Sequence[Field], style: Style) -> No
     }
 
 
-def _reloader(form: Form, fields: Sequence[Field]) -> Reload | None:
-    if form.fidelity is not Fidelity.IDENTICAL or any(form in p.reachable() for p in form.parts):
-        return None
-    reloads = [(f.name, part.reloader()) for f, part in zip(fields, form.parts, strict=True)]
-
-    def reload(value: object, plain: dict[str, object]) -> object:
-        copy = object.__new__(type(value))
-        for name, reload_field in reloads:
-            object.__setattr__(copy, name, reload_field(getattr(value, name), plain[name]))
-        return copy
-
-    return reload
-
-
-def _conversion(i: int, field: Field, call: str, unless: str | None) -> list[str]:
+def _conversion(i: int, field: Field, part: Form, call: str, tests: dict[type, str]) -> list[str]:
     lines = [
         f"try: x{i} = {call}",
         f"except Misfit as misfit: misfit.at({'.' + field.name!r}, name); raise",
     ]
-    if unless:
-        lines = [f"if not ({unless.format(f'x{i}')}):", *(f" {line}" for line in lines)]
+    if as_is := [test.format(f"x{i}") for kind, test in tests.items() if kind in part.verbatim]:
+        lines = [f"if not ({' or '.join(as_is)}):", *(f" {line}" for line in lines)]
     return [f" {line}" for line in lines]
 
 
@@ -95,13 +122,10 @@ def _dump_source(form: Form, fields: Sequence[Field], style: Style) -> list[str]
     ]
     entries = [] if style is Style.PUBLIC else ["'$type': name"]
     for i, (field, part) in enumerate(zip(fields, form.parts, strict=True)):
-        test = _NEEDS_NO_CALL.get(part)
-        if part is INT:
-            test = f"{test} and -{_SMALL} < {{0}} < {_SMALL}"
         lines += [
             f" try: x{i} = value.{field.name}",
             f" except AttributeError: raise Misfit('is not set').at({'.' + field.name!r}, name)",
-            *_conversion(i, field, f"dump{i}(x{i}, depth + 1)", test),
+            *_conversion(i, field, part, f"dump{i}(x{i}, depth + 1)", _DUMPS_AS_IS),
         ]
         entries.append(f"{field.name!r}: x{i}")
     if style is Style.CANONICAL:
@@ -113,20 +137,53 @@ def _dump_source(form: Form, fields: Sequence[Field], style: Style) -> list[str]
 def _load_source(form: Form, fields: Sequence[Field], style: Style) -> list[str]:
     if style is not Style.STORED:
         return ["load = load_irregular"]
-    lines = [
+    return [
         "def load(plain):",
         " try:",
         f"  if plain['$type'] != name or len(plain) != {len(fields) + 1}: raise KeyError",
         *(f"  x{i} = plain[{field.name!r}]" for i, field in enumerate(fields)),
         " except (KeyError, TypeError): return load_irregular(plain)",
+        *_loading(form, fields),
+        *_construction(form, fields),
     ]
+
+
+def _build_source(form: Form, fields: Sequence[Field]) -> list[str]:
+    return [
+        "def build(draft):",
+        *(f" x{i} = draft.x{i}" for i in range(len(fields))),
+        *_loading(form, fields),
+        *_construction(form, fields),
+    ]
+
+
+def _reload_source(form: Form, fields: Sequence[Field]) -> list[str]:
+    """The value itself, unless one of its fields has to be replaced."""
+    lines = ["def reload(value, plain):"]
+    unchanged = ["True"]
     for i, (field, part) in enumerate(zip(fields, form.parts, strict=True)):
-        lines += _conversion(i, field, f"load{i}(x{i})", _NEEDS_NO_CALL.get(part))
+        lines.append(f" x{i} = value.{field.name}")
+        if not part.is_identical():
+            call = f"reload{i}(x{i}, plain[{field.name!r}])"
+            lines += _conversion(i, field, part, call, _LOADS_AS_IS)
+            unchanged.append(f"x{i} is value.{field.name}")
+    return [*lines, f" if {' and '.join(unchanged)}: return value", *_construction(form, fields)]
+
+
+def _loading(form: Form, fields: Sequence[Field]) -> list[str]:
+    return [
+        line
+        for i, (field, part) in enumerate(zip(fields, form.parts, strict=True))
+        for line in _conversion(i, field, part, f"load{i}(x{i})", _LOADS_AS_IS)
+    ]
+
+
+def _construction(form: Form, fields: Sequence[Field]) -> list[str]:
     (cls,) = form.types
     if skips_init := form.fidelity is Fidelity.IDENTICAL:
-        lines.append(" value = new(cls)")
+        lines = [" value = new(cls)"]
     else:
-        lines += [
+        lines = [
             f" try: value = cls({_arguments(cls, fields)})",
             " except Exception as error: raise refused(name, error) from error",
         ]

@@ -1,19 +1,30 @@
 """Values of one annotation, to JSON bytes and back."""
 
-from collections.abc import Mapping, Sequence
-from functools import cached_property, lru_cache
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
+from typing import Any, Generic, Literal, Protocol, TypeVar, Union
 from zlib import crc32
 
 import msgspec
 
-from wow._codec.annotations import Resolver
-from wow._codec.form import Dump, Fidelity, Form, Misfit, Style, brief, to_json, too_deep
-from wow._codec.migrations import Migration, migrate
-from wow._codec.unions import union_form
-from wow._errors import DefinitionError, InvalidValueError
+from .._errors import DefinitionError, InvalidValueError
+from .annotations import Resolver
+from .form import Dump, Fidelity, Form, Misfit, Style, brief, to_json, too_deep
+from .migrations import Migration, migrate
+from .unions import union_form
+from .untyped import is_flat
+
+
+class Carrier(Protocol):
+    """A msgspec Struct that holds the JSON of a value."""
+
+    schema: int
+    data: Any
+
 
 T = TypeVar("T")
+C = TypeVar("C", bound=Carrier)
+_Decode = Callable[[bytes], list[Any]]
 
 _FAILURES = (Misfit, UnicodeEncodeError, RecursionError)
 _IDENTICAL, _EQUAL = Fidelity.IDENTICAL, Fidelity.EQUAL
@@ -58,6 +69,11 @@ class Codec(Generic[T]):
                 self._checks[kind] = (dump, member.overall_fidelity(), reload)
         self._other_check = (self._root.dump, self._root.overall_fidelity(), self._root.reloader())
         self._loads = {member.name: member.load for member in named}
+        self._drafts = [member.draft for member in members]
+        self._decoders: dict[type, tuple[_Decode, _Decode | None]] = {}
+        # The annotation under "$root", and the definition of each named type under its name.
+        self.shapes = {"$root": self._root.shape, **self._root.definitions(defaults=True)}
+        self._public: Form | None = None
 
         canonical, members, _ = self._resolve(Style.CANONICAL)
         self._digests = {
@@ -85,14 +101,18 @@ class Codec(Generic[T]):
 
     def check(self, value: T) -> tuple[bytes, T]:
         """The JSON of `value`, and what loading it would give, which must be the same."""
-        dump, fidelity, reload = self._checks.get(type(value), self._other_check)
         try:
-            plain = dump(value, 0)
-            stored = to_json(plain)
+            dump, fidelity, reload = self._checks[type(value)]
+        except KeyError:
+            dump, fidelity, reload = self._other_check
+        try:
             if fidelity is _IDENTICAL:
-                return stored, value
+                return to_json(dump(value, 0)), value
+            stored = to_json(plain := dump(value, 0))
             reloaded = reload(value, plain)
-            if fidelity is not _EQUAL and to_json(again := dump(reloaded, 0)) != stored:
+            if fidelity is _EQUAL or reloaded is value:
+                return stored, reloaded
+            if to_json(again := dump(reloaded, 0)) != stored:
                 raise _difference(plain, again)
         except _FAILURES as failure:
             raise self._invalid(failure, value) from failure.__cause__
@@ -111,12 +131,38 @@ class Codec(Generic[T]):
             if schema != self._schema:
                 plain = self._migrate(plain, schema)
             try:
-                load = self._loads[plain["$type"]]
+                load = self._loads[plain["$type"]] if self._loads else self._root.load
             except (KeyError, TypeError):
                 load = self._root.load
-            return load(plain)  # type: ignore[no-any-return]
+            value: T = load(plain)
         except _FAILURES as failure:
             raise self._invalid(failure) from failure.__cause__
+        return value
+
+    def load_all(self, carrier: type[C], array: bytes) -> tuple[list[C], list[T]]:
+        """Decode a JSON array of carriers, and give them and the value of each."""
+        if carrier not in self._decoders:
+            self._decoders[carrier] = self._make_decoders(carrier)
+        decode, decode_drafts = self._decoders[carrier]
+        try:
+            if decode_drafts:
+                carriers = decode_drafts(array)
+                return carriers, [it.data.build() for it in carriers]
+        except msgspec.ValidationError:
+            pass  # One of them was written by older code, or does not fit at all.
+        except _FAILURES as failure:
+            raise self._invalid(failure) from failure.__cause__
+        carriers, load = decode(array), self.load
+        return carriers, [load(it.data, it.schema) for it in carriers]
+
+    def _make_decoders(self, carrier: Any) -> tuple[_Decode, _Decode | None]:
+        decode = msgspec.json.Decoder(list[carrier]).decode
+        drafts = tuple(draft() for draft in self._drafts if draft)
+        if len(drafts) < len(self._drafts):
+            return decode, None
+        fields: Any = [("schema", Literal[self._schema]), ("data", Union[drafts])]  # noqa: UP007
+        current: Any = msgspec.defstruct(carrier.__name__, fields, bases=(carrier,))
+        return decode, msgspec.json.Decoder(list[current]).decode
 
     def upgrade(self, plain: Any, schema: int) -> Any:
         """Decoded JSON as today's code would have written it."""
@@ -156,25 +202,20 @@ class Codec(Generic[T]):
         """Whether a member of today's shape could have made `digest`."""
         return digest >> 32 in self._shape_hashes
 
-    @cached_property
-    def shapes(self) -> Mapping[str, object]:
-        """The annotation under "$root", and the definition of each named type under its name."""
-        return {"$root": self._root.shape, **self._root.definitions(defaults=True)}
-
-    @cached_property
-    def _public(self) -> Form:
-        return self._resolve(Style.PUBLIC)[0]
+    def _public_form(self) -> Form:
+        self._public = self._public or self._resolve(Style.PUBLIC)[0]
+        return self._public
 
     def public(self, value: T) -> object:
         """Plain JSON values for other processes, in which only a union's members are tagged."""
         try:
-            return self._public.dump(value, 0)
+            return self._public_form().dump(value, 0)
         except _FAILURES as failure:
             raise self._invalid(failure, value) from failure.__cause__
 
     def from_public(self, plain: object) -> T:
         try:
-            value: T = self._public.load(plain)
+            value: T = self._public_form().load(plain)
         except _FAILURES as failure:
             raise self._invalid(failure) from failure.__cause__
         self.encode(value)  # loading alone does not hold it to the limits
@@ -250,4 +291,9 @@ def load_any(plain: object, classes: Mapping[str, type]) -> object:
 
 
 def check_any(value: object, classes: Mapping[str, type]) -> tuple[bytes, object]:
+    if is_flat(value):  # as a rejection's reason and details nearly always are
+        try:
+            return to_json(value), dict(value) if type(value) is dict else value
+        except UnicodeEncodeError:
+            pass  # The codec says where it is.
     return _untyped_codec(tuple(classes.items())).check(value)

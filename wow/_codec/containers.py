@@ -1,9 +1,10 @@
 """The forms of tuples, lists, sets and mappings."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NoReturn, Self
 
-from wow._codec.form import (
+from .form import (
     MAX_DEPTH,
     Fidelity,
     Form,
@@ -18,7 +19,10 @@ from wow._codec.form import (
     too_deep,
     untag,
 )
-from wow._codec.scalars import BOOL, INT, INT_BOUND, STR
+from .scalars import INT, STR
+
+_LIST_TAGS = ("$list", "$tuple", "$set", "$frozenset")
+_NUMBERS = frozenset([int, float])
 
 
 class FrozenDict(dict[Any, Any]):
@@ -42,12 +46,21 @@ class FrozenDict(dict[Any, Any]):
 
 
 def _are_their_own_json(form: Form, items: Collection[Any]) -> bool:
-    """Checks a run of strs, ints or bools with no Python call for each."""
-    if form is not STR and form is not INT and form is not BOOL:
+    """Checks a run of simple values with no Python call for each."""
+    if not form.verbatim:
         return False
-    if not set(map(type, items)).issubset(form.types):
+    kinds = list(map(type, items))
+    if kinds and kinds.count(kinds[0]) == len(kinds):  # Counting is quicker than hashing.
+        del kinds[1:]
+    if not form.verbatim.issuperset(kinds):
         return False
-    return form is not INT or not items or (min(items) > -INT_BOUND and max(items) < INT_BOUND)
+    if _NUMBERS.isdisjoint(kinds):
+        return True
+    numbers = items if len(kinds) == 1 else [it for it in items if type(it) in _NUMBERS]
+    try:
+        return math.isfinite(sum(numbers, 0.0))
+    except OverflowError:
+        return False
 
 
 def _as_list(plain: Any, what: str) -> list[Any]:
@@ -56,9 +69,6 @@ def _as_list(plain: Any, what: str) -> list[Any]:
     tag = next(iter(plain), "") if type(plain) is dict else ""
     items: list[Any] = untag(plain, tag if tag in _LIST_TAGS else "$list", list, what)
     return items
-
-
-_LIST_TAGS = ("$list", "$tuple", "$set", "$frozenset")
 
 
 def collection_form(shape: str, kind: type, accepted: tuple[type, ...], item: Form) -> Form:
@@ -70,10 +80,12 @@ def collection_form(shape: str, kind: type, accepted: tuple[type, ...], item: Fo
             raise expected(what, value)
         if depth >= MAX_DEPTH:
             raise too_deep()
-        if _are_their_own_json(item, value):
-            return sorted(value) if unordered else list(value)
-        plain = convert_all(item.dump, value, depth + 1)
-        return sorted(plain, key=to_json) if unordered else plain
+        simple = _are_their_own_json(item, value)
+        plain = list(value) if simple else convert_all(item.dump, value, depth + 1)
+        if unordered:
+            comparable = item is STR or (item is INT and dict not in map(type, plain))
+            plain.sort(key=None if comparable else to_json)
+        return plain
 
     def load(plain: Any) -> Any:
         items = _as_list(plain, what)
@@ -84,9 +96,21 @@ def collection_form(shape: str, kind: type, accepted: tuple[type, ...], item: Fo
         except TypeError:
             raise expected("a set of hashable items", items) from None
 
+    def shortcut() -> Reload | None:
+        if unordered or form.is_recursive():
+            return None
+        if item.is_identical():
+            return lambda value, plain: kind(value)
+        reload = item.reloader()
+        return lambda value, plain: kind(map(reload, value, plain))
+
     fixed = accepted in ((tuple,), (frozenset,))
     fidelity = Fidelity.IDENTICAL if fixed else Fidelity.EQUAL
-    return Form(shape, accepted, dump, load, f"${kind.__name__}", parts=(item,), fidelity=fidelity)
+    tag = f"${kind.__name__}"
+    form = Form(
+        shape, accepted, dump, load, tag, parts=(item,), fidelity=fidelity, shortcut=shortcut
+    )
+    return form
 
 
 def fixed_tuple_form(items: Sequence[Form]) -> Form:
@@ -134,7 +158,8 @@ def _read_int_key(text: str) -> int:
 
 def mapping_form(kind: type[dict[Any, Any]], key: Form, item: Form, style: Style) -> Form:
     """A JSON object if the keys are ints or are stored as text, and otherwise a list of pairs."""
-    frozen, escaped = kind is FrozenDict, key.textual and style is not Style.PUBLIC
+    public, canonical = style is Style.PUBLIC, style is Style.CANONICAL
+    frozen, escaped = kind is FrozenDict, key.textual and not public
     label = "Mapping" if frozen else "dict"
     accepted = (dict, FrozenDict)
 
@@ -168,23 +193,25 @@ def mapping_form(kind: type[dict[Any, Any]], key: Form, item: Form, style: Style
             raise expected(a(label), value)
         if depth >= MAX_DEPTH:
             raise too_deep()
-        items = convert_items(value, value.values(), depth + 1)
+        items = convert_items(value, values := value.values(), depth + 1)
         simple = _are_their_own_json(key, value)
-        keys = value if simple else convert_keys(key.dump, value, depth + 1)
+        keys: Any = value if simple else convert_keys(key.dump, value, depth + 1)
         if key is INT:
             keys = [str(each) if type(each) is int else each["$int"] for each in keys]
         elif not key.textual:
             pairs = [list(pair) for pair in zip(keys, items, strict=True)]
-            return sorted(pairs, key=to_json) if style is Style.CANONICAL else pairs
-        plain = join(dict, _escape(keys) if escaped else keys, items)
-        return dict(sorted(plain.items())) if style is Style.CANONICAL else plain
+            return sorted(pairs, key=to_json) if canonical else pairs
+        keys = _escape(keys) if escaped else keys
+        plain = dict(value) if keys is value and items is values else join(dict, keys, items)
+        return dict(sorted(plain.items())) if canonical else plain
 
     def load(plain: Any) -> dict[Any, Any]:
-        if type(plain) is dict and len(plain) == 1 and style is not Style.PUBLIC:
+        if type(plain) is dict and len(plain) == 1 and not public:
             plain = plain.get("$dict", plain.get("$mapping", plain))
-        keys: Collection[Any]
+        keys: Any
+        items: Collection[Any]
         if type(plain) is dict and _are_their_own_json(STR, plain):
-            keys, items = _unescape(plain) if escaped else plain, list(plain.values())
+            keys, items = _unescape(plain) if escaped else plain, plain.values()
             if key is not STR:
                 keys = convert_keys(_read_int_key if key is INT else key.load, keys, None)
         elif type(plain) is list and all(type(pair) is list and len(pair) == 2 for pair in plain):
@@ -192,14 +219,20 @@ def mapping_form(kind: type[dict[Any, Any]], key: Form, item: Form, style: Style
             items = [pair[1] for pair in plain]
         else:
             raise expected(a(label), plain)
-        return join(kind, keys, convert_items(keys, items, None))
+        loaded = convert_items(keys, items, None)
+        return kind(plain) if keys is plain and loaded is items else join(kind, keys, loaded)
 
     def shortcut() -> Reload | None:
-        if max(key.overall_fidelity(), item.overall_fidelity()) is Fidelity.IDENTICAL:
-            return lambda value, plain: kind(value)
-        return None
+        if not key.is_identical() or form.is_recursive():
+            return None
+        if item.is_identical():
+            return lambda value, plain: value if type(value) is kind is FrozenDict else kind(value)
+        if not (key.textual or key is INT):
+            return None
+        reload = item.reloader()
+        return lambda value, plain: join(kind, value, map(reload, value.values(), plain.values()))
 
-    return Form(
+    form = Form(
         f"{label}[{key.shape}, {item.shape}]",
         accepted,
         dump,
@@ -210,3 +243,4 @@ def mapping_form(kind: type[dict[Any, Any]], key: Form, item: Form, style: Style
         also=Mapping if frozen else (),
         shortcut=shortcut,
     )
+    return form

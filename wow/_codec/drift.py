@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, TypeAlias
 
-from wow._codec.migrations import Migration
+from .migrations import Migration
 
 Shapes: TypeAlias = Mapping[str, Any]
 

@@ -10,8 +10,8 @@ from weakref import WeakKeyDictionary
 
 import attrs
 
-from wow._codec.scopes import local_names, signature
-from wow._errors import DefinitionError
+from .._errors import DefinitionError
+from .scopes import local_names, signature
 
 # A class is resolved more than once, and the function that defined it may have returned by then.
 _found_in_scope: WeakKeyDictionary[type, dict[str, object]] = WeakKeyDictionary()

@@ -47,6 +47,10 @@ class Form:
     describe: Callable[[bool], object] | None = None  # its definition, with or without defaults
     also: type | tuple[type, ...] = ()  # other types that it takes, subclasses included
     shortcut: Callable[[], Reload | None] | None = None  # see `reloader`
+    # Values of these exact types are their own JSON, numbers as long as a finite float holds them.
+    verbatim: frozenset[type] = frozenset()
+    draft: Callable[[], type] | None = None  # for a class; see `classes`
+    _reload: Reload | None = attrs.field(default=None, init=False)
 
     @classmethod
     def pending(cls, shape: str, types: tuple[type, ...] = ()) -> Self:
@@ -64,12 +68,18 @@ class Form:
     def overall_fidelity(self) -> Fidelity:
         return max(form.fidelity for form in self.reachable())
 
+    def is_identical(self) -> bool:
+        return self.overall_fidelity() is Fidelity.IDENTICAL
+
+    def is_recursive(self) -> bool:
+        return any(self in part.reachable() for part in self.parts)
+
     def reloader(self) -> Reload:
         """Gives what `load` would, reusing the parts of the value that it would only copy."""
-        if self.overall_fidelity() is Fidelity.IDENTICAL:
+        if self.is_identical():
             return lambda value, plain: value
-        load = self.load
-        return (self.shortcut and self.shortcut()) or (lambda value, plain: load(plain))
+        self._reload = self._reload or (self.shortcut and self.shortcut())
+        return self._reload or (lambda value, plain: self.load(plain))
 
     def definitions(self, *, defaults: bool) -> dict[str, object]:
         found = {form.shape: form.describe(defaults) for form in self.reachable() if form.describe}

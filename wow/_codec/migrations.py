@@ -5,9 +5,9 @@ from typing import Any, Self
 
 import msgspec
 
-from wow._codec.annotations import Resolver
-from wow._codec.form import Misfit, Style, brief, to_json
-from wow._errors import DefinitionError
+from .._errors import DefinitionError
+from .annotations import Resolver
+from .form import Misfit, Style, brief, to_json
 
 Fields = dict[str, Any]
 

@@ -10,7 +10,7 @@ from enum import Enum
 from typing import Final
 from uuid import UUID
 
-from wow._errors import InvalidValueError
+from .._errors import InvalidValueError
 
 MAX_SORT_KEY_BYTES: Final = 1024
 AFTER: Final = b"\xff"

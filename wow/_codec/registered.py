@@ -5,8 +5,8 @@ from typing import Any
 
 import attrs
 
-from wow._codec.form import Fidelity, Form, Misfit, a, brief, expected
-from wow._errors import DefinitionError
+from .._errors import DefinitionError
+from .form import Fidelity, Form, Misfit, a, brief, expected
 
 
 @attrs.frozen(eq=False)

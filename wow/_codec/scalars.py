@@ -11,11 +11,13 @@ from typing import Any, TypeVar
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
-from wow._codec.form import Fidelity, Form, Misfit, a, brief, expected, untag
-from wow._errors import DefinitionError
+import msgspec
+
+from .._errors import DefinitionError
+from .form import Fidelity, Form, Misfit, a, brief, expected, untag
 
 # Python can be set to refuse decimal conversions of 640 digits or more; hexadecimal has no limit.
-INT_BOUND = 10**600
+_INT_BOUND = 10**600
 
 _Moment = TypeVar("_Moment", datetime, time)
 _MOMENT = re.compile(r"([^~\[(]+)(~fold)?(?:\[(.+)\]|\((.*)\))?", re.DOTALL)
@@ -28,13 +30,13 @@ def _native(kind: type, shape: str, what: str) -> Form:
             raise expected(what, value)
         return value
 
-    return Form(shape, (kind,), convert, convert, textual=kind is str)
+    return Form(shape, (kind,), convert, convert, textual=kind is str, verbatim=frozenset([kind]))
 
 
 def _dump_int(value: Any, depth: int) -> object:
     if type(value) is not int:
         raise expected("an int", value)
-    return value if abs(value) < INT_BOUND else {"$int": hex(value)}
+    return value if abs(value) < _INT_BOUND else {"$int": hex(value)}
 
 
 def _load_int(plain: Any) -> int:
@@ -112,7 +114,9 @@ def _zone_suffix(value: datetime | time) -> str:
 def _write_moment(value: datetime | time) -> str:
     if value.fold:
         return f"{value.isoformat()}~fold{_zone_suffix(value)}"
-    return value.isoformat() if value.tzinfo is UTC else value.isoformat() + _zone_suffix(value)
+    if value.tzinfo is UTC:
+        return f"{msgspec.to_builtins(value)[:-1]}+00:00"  # `isoformat` takes four times as long
+    return value.isoformat() + _zone_suffix(value)
 
 
 def _moment_reader(parse: Callable[[str], _Moment]) -> Callable[[str], _Moment]:
@@ -150,8 +154,16 @@ def _read_duration(text: str) -> timedelta:
 NONE = _native(type(None), "None", "None")
 BOOL = _native(bool, "bool", "a bool")
 STR = _native(str, "str", "a str")
-INT = Form("int", (int,), _dump_int, _load_int)
-FLOAT = Form("float", (float,), _dump_float, _load_float, fidelity=Fidelity.EQUAL, also=int)
+INT = Form("int", (int,), _dump_int, _load_int, verbatim=frozenset([int]))
+FLOAT = Form(
+    "float",
+    (float,),
+    _dump_float,
+    _load_float,
+    fidelity=Fidelity.EQUAL,
+    also=int,
+    verbatim=frozenset([float]),
+)
 
 SCALARS = {
     form.types[0]: form
@@ -163,7 +175,7 @@ SCALARS = {
             lambda text: binascii.a2b_base64(text, strict_mode=True),
         ),
         _textual(Decimal, str, Decimal),
-        _textual(UUID, str, UUID),
+        _textual(UUID, msgspec.to_builtins, lambda text: msgspec.convert(text, UUID)),
         _textual(date, date.isoformat, date.fromisoformat),
         _textual(time, _write_moment, _moment_reader(time.fromisoformat)),
         _textual(datetime, _write_moment, _moment_reader(datetime.fromisoformat)),

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from wow._codec.form import Dump, Form, Load, Misfit, Style, brief, expected
-from wow._codec.scalars import FLOAT, NONE
-from wow._errors import DefinitionError
+from .._errors import DefinitionError
+from .form import Dump, Form, Load, Misfit, Reload, Style, brief, expected
+from .scalars import FLOAT, NONE
 
 
 def union_form(members: Sequence[Form], style: Style) -> Form:
@@ -13,7 +13,24 @@ def union_form(members: Sequence[Form], style: Style) -> Form:
     others = [member for member in members if member is not NONE]
     dump, load = _optional(others[0]) if len(others) == 1 else _tagged(members, shape, style)
     types = tuple(kind for member in members for kind in member.types)
-    return Form(shape, types, dump, load, parts=tuple(members))
+    verbatim = frozenset(kind for member in members for kind in member.verbatim)
+    form = Form(shape, types, dump, load, parts=tuple(members), verbatim=verbatim)
+    form.shortcut = lambda: _reloader(form)
+    return form
+
+
+def _reloader(union: Form) -> Reload | None:
+    if union.is_recursive():
+        return None
+    # A tagged member's own reloader would be given its JSON with the tag still around it.
+    bare = [member for member in union.parts if member.is_identical() or not member.tag]
+    reloads = {kind: member.reloader() for member in bare for kind in member.types}
+
+    def reload(value: object, plain: object) -> object:
+        chosen = reloads.get(type(value))
+        return chosen(value, plain) if chosen else union.load(plain)
+
+    return reload
 
 
 def _optional(member: Form) -> tuple[Dump, Load]:

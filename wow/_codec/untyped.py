@@ -2,14 +2,27 @@
 
 import enum
 from collections.abc import Callable, Mapping
-from types import MappingProxyType
+from types import MappingProxyType, NoneType
 from typing import Any
 
-from wow._codec.containers import FrozenDict, collection_form, mapping_form
-from wow._codec.fields import has_fields
-from wow._codec.form import Dump, Fidelity, Form, Misfit, Style, brief, expected
-from wow._codec.scalars import FLOAT, INT, SCALARS, STR
-from wow._errors import DefinitionError
+from .._errors import DefinitionError
+from .containers import FrozenDict, collection_form, mapping_form
+from .fields import has_fields
+from .form import Dump, Fidelity, Form, Misfit, Style, brief, expected
+from .scalars import FLOAT, INT, SCALARS, STR
+
+_JSON_SCALARS = frozenset([NoneType, bool, int, float, str])
+_TEXT = frozenset([str])
+
+
+def is_flat(value: Any) -> bool:
+    """Whether it is a simple value, or a dict of them, that is its own JSON."""
+    for key, item in value.items() if type(value) is dict else [("", value)]:
+        if type(key) is not str or "$" in key or type(item) not in _JSON_SCALARS:
+            return False
+        if type(item) in (int, float) and not -1e300 < item < 1e300:
+            return False
+    return True
 
 
 def untyped_form(
@@ -21,6 +34,7 @@ def untyped_form(
 ) -> Form:
     """Classes are looked for in `classes`. With None, any can be dumped and none loaded."""
     form = Form.pending("object")
+    form.verbatim = _JSON_SCALARS
     public = style is Style.PUBLIC
     kinds = (tuple, frozenset) if immutable else (tuple, frozenset, list, set)
     simple = dict(SCALARS)
@@ -35,7 +49,7 @@ def untyped_form(
     named: dict[type, Form] = {}
 
     def dump_mapping(value: Any, depth: int) -> object:
-        textual = all(type(key) is str for key in value)
+        textual = _TEXT.issuperset(map(type, value))
         if public and not textual and all(type(key) is int for key in value):
             return mapping_form(FrozenDict, INT, form, style).dump(value, depth)
         plain = (frozen_object if textual else frozen_pairs).dump(value, depth)
@@ -78,7 +92,7 @@ def untyped_form(
         if type(plain) is list:
             return simple[tuple if immutable else list].load(plain)
         if type(plain) is not dict:
-            if plain is None or type(plain) in (str, int, float, bool):
+            if type(plain) in _JSON_SCALARS:
                 return plain
             raise expected("a JSON value", plain)
         if not public and "$type" in plain:

@@ -71,8 +71,6 @@ class Address(msgspec.Struct, gc=False, array_like=True):
 
 
 _encode = msgspec.json.Encoder().encode
-_envelopes = msgspec.json.Decoder(list[Envelope])
-_payloads = msgspec.json.Decoder(list[Payload])
 _addresses = msgspec.json.Decoder(list[Address])
 _erasures = msgspec.json.Decoder(list[str])
 
@@ -100,26 +98,25 @@ def seal(ctx: Context, version: int, schema: int, data: bytes) -> bytes:
 
 
 def open_records(codec: Codec[T], bodies: Sequence[bytes]) -> list[Recorded[T]]:
-    load = codec.load
+    envelopes, events = codec.load_all(Envelope, _as_array(bodies))
     return [
         Recorded(
             it.id,
             it.version,
             it.at,
-            load(it.data, it.schema),
+            event,
             it.request_id,
             it.sender,
             it.correlation_id or it.request_id,
             it.causation_id,
             it.traceparent,
         )
-        for it in _envelopes.decode(_as_array(bodies))
+        for it, event in zip(envelopes, events, strict=True)
     ]
 
 
 def open_events(codec: Codec[T], bodies: Sequence[bytes]) -> list[T]:
-    load = codec.load
-    return [load(it.data, it.schema) for it in _payloads.decode(_as_array(bodies))]
+    return codec.load_all(Payload, _as_array(bodies))[1]
 
 
 def open_ids(bodies: Sequence[bytes]) -> list[str]:
