@@ -106,8 +106,11 @@ class Store(Protocol):
     def expire(self, now: float, limit: int) -> bool:
         """Remove about `limit` expired receipts, and say whether there may be more."""
 
-    def prune(self, log: int, positions: Sequence[int]) -> None:
-        """Remove these records from a log that has no streams."""
+    def prune(self, log: int, positions: Sequence[int], lease: int = NO_LEASE) -> None:
+        """Remove these records from a log that has no streams.
+
+        A shared store removes none unless this node still holds the lease.
+        """
 
     def compact(self) -> None:
         """Return once the bytes of all that was removed or replaced are in none of the files."""
