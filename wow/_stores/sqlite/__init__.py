@@ -5,6 +5,6 @@ single row, to another, so it dirties few pages. The indexes over both lag behin
 held in memory, rebuilt from the tables at open, and written out in slices by `tidy`.
 """
 
-from wow._stores.sqlite.store import SQLiteStore
+from .store import SQLiteStore
 
 __all__ = ["SQLiteStore"]

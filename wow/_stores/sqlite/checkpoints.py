@@ -2,9 +2,9 @@
 
 from typing import Final
 
-from wow._errors import StoreError
-from wow._stores.sqlite.database import Database
-from wow._stores.sqlite.schema import FORMAT, PAGE_SIZE
+from ..._errors import StoreError
+from .database import Database
+from .schema import FORMAT, PAGE_SIZE
 
 # A short WAL is soon written over instead of grown, which syncs several times faster.
 _TARGET_PAGES: Final = 600

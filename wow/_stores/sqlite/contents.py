@@ -8,13 +8,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Final
 
-from wow._stores.protocol import Change, Commit, Receipt, RequestKey
-from wow._stores.sqlite import rows
-from wow._stores.sqlite.database import Database, Procedure
-from wow._stores.sqlite.group import ALREADY_ASKED, Group
-from wow._stores.sqlite.logs import Logs
-from wow._stores.sqlite.progress import SAVE_PROGRESS, read_progress
-from wow._stores.sqlite.receipts import Found, Receipts
+from ..protocol import Change, Commit, Receipt, RequestKey
+from . import rows
+from .database import Database, Procedure
+from .group import ALREADY_ASKED, Group
+from .logs import Logs
+from .progress import SAVE_PROGRESS, read_progress
+from .receipts import Found, Receipts
 
 _SAVE: Final = Procedure("save_progress", "progress, progress_checksum", SAVE_PROGRESS)
 _MAX_UNSAVED_COMMITS: Final = 1000

@@ -13,9 +13,9 @@ from zlib import crc32
 
 import msgspec
 
-from wow._errors import CorruptStoreError, OutcomeUnknown, StoreError, WowError
-from wow._stores.protocol import PAGE_BYTES
-from wow._stores.sqlite.schema import DELETION_PERMIT
+from ..._errors import CorruptStoreError, OutcomeUnknown, StoreError, WowError
+from ..protocol import PAGE_BYTES
+from .schema import DELETION_PERMIT
 
 T = TypeVar("T")
 

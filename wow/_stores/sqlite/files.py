@@ -9,13 +9,13 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Final
 
-from wow._errors import StoreError, StoreLockedError
-from wow._stores.sqlite.checkpoints import PRAGMAS as CHECKPOINT_PRAGMAS
-from wow._stores.sqlite.checkpoints import checkpoint, start_wal_over
-from wow._stores.sqlite.database import Database, damaged
-from wow._stores.sqlite.mark import Mark, logger, sync_directory
-from wow._stores.sqlite.progress import Progress
-from wow._stores.sqlite.schema import (
+from ..._errors import StoreError, StoreLockedError
+from .checkpoints import PRAGMAS as CHECKPOINT_PRAGMAS
+from .checkpoints import checkpoint, start_wal_over
+from .database import Database, damaged
+from .mark import Mark, logger, sync_directory
+from .progress import Progress
+from .schema import (
     BACKUP_ID,
     DEFINITIONS,
     EVENTS_VIEW,
@@ -24,7 +24,7 @@ from wow._stores.sqlite.schema import (
     STORE_ID,
     TABLES,
 )
-from wow._stores.sqlite.wal import has_more_than
+from .wal import has_more_than
 
 _PRAGMAS: Final[dict[str, int | str]] = {
     "synchronous": 2,  # FULL

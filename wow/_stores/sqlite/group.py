@@ -5,12 +5,12 @@ from math import inf
 from typing import Final
 from zlib import crc32
 
-from wow._stores.protocol import Change, RowKey
-from wow._stores.sqlite.database import Procedure, to_json
-from wow._stores.sqlite.receipts import Entry, commit_row
-from wow._stores.sqlite.records import NewRecord
-from wow._stores.sqlite.request_index import ANY_INDEXED, request_hash
-from wow._stores.sqlite.rows import row_checksum
+from ..protocol import Change, RowKey
+from .database import Procedure, to_json
+from .receipts import Entry, commit_row
+from .records import NewRecord
+from .request_index import ANY_INDEXED, request_hash
+from .rows import row_checksum
 
 ALREADY_ASKED: Final = "a request may have a receipt"
 

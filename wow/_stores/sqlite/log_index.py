@@ -5,7 +5,7 @@ from typing import Final, TypeAlias
 
 import msgspec
 
-from wow._stores.sqlite.database import Database, checksum, to_json
+from .database import Database, checksum, to_json
 
 _Chunk: TypeAlias = tuple[int, int, list[int], int]  # log, last, positions, checksum
 

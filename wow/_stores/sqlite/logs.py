@@ -9,12 +9,12 @@ from typing import Final
 
 import msgspec
 
-from wow._stores.protocol import LogPage, Stream, StreamRange
-from wow._stores.sqlite import log_index, records, stream_index
-from wow._stores.sqlite.database import Database, to_json
-from wow._stores.sqlite.progress import Progress
-from wow._stores.sqlite.records import MAX_PAGE_RECORDS, NewRecord
-from wow._stores.sqlite.stream_index import Run, StreamKey
+from ..protocol import LogPage, Stream, StreamRange
+from . import log_index, records, stream_index
+from .database import Database, to_json
+from .progress import Progress
+from .records import MAX_PAGE_RECORDS, NewRecord
+from .stream_index import Run, StreamKey
 
 _TAIL_BYTES: Final = 16 * 1024 * 1024  # opening reads the tail's bodies, to check them
 _SLICE_STREAMS: Final = 400

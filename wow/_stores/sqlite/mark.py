@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Final
 from zlib import crc32
 
-from wow._errors import CorruptStoreError
-from wow._stores.sqlite.database import Database
-from wow._stores.sqlite.progress import Progress, read_progress
+from ..._errors import CorruptStoreError
+from .database import Database
+from .progress import Progress, read_progress
 
 _MAGIC: Final = b"wowmark1"
 _LAYOUT: Final = struct.Struct(">8s32sQ")  # far smaller than a sector, so it is written whole

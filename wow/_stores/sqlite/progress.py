@@ -5,7 +5,7 @@ from zlib import crc32
 
 import msgspec
 
-from wow._stores.sqlite.database import Database, to_json
+from .database import Database, to_json
 
 # The end of a procedure that takes `Progress.arguments()`. A commit leaves `expiries` alone, to
 # dirty fewer pages, so this brings it up to date, and drops the commits that hold no receipt.

@@ -7,10 +7,10 @@ from zlib import crc32
 
 import msgspec
 
-from wow._stores.protocol import PAGE_BYTES, Receipt, RequestKey
-from wow._stores.sqlite.database import Database, checksum, pack, to_json
-from wow._stores.sqlite.progress import Progress
-from wow._stores.sqlite.request_index import RequestIndex, request_hash
+from ..protocol import PAGE_BYTES, Receipt, RequestKey
+from .database import Database, checksum, pack, to_json
+from .progress import Progress
+from .request_index import RequestIndex, request_hash
 
 Entry: TypeAlias = tuple[int, str, bytes, Receipt]  # program, id, request, receipt
 # Receipts, each with the number of the commit that holds it.

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Final, TypeAlias
 from zlib import crc32
 
-from wow._stores.sqlite.database import SEPARATOR, Database, joined, to_json
+from .database import SEPARATOR, Database, joined, to_json
 
 # Log, id, version (0 in a topic), checksum, and where the body starts in a blob and its length.
 NewRecord: TypeAlias = tuple[int, str, int, int, int, int]

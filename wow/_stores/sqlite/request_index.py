@@ -16,8 +16,8 @@ from zlib import adler32, crc32
 
 import msgspec
 
-from wow._stores.sqlite.database import Database, Procedure, to_json
-from wow._stores.sqlite.progress import SAVE_PROGRESS, Progress
+from .database import Database, Procedure, to_json
+from .progress import SAVE_PROGRESS, Progress
 
 _HASHES: Final = 1 << 63
 _SHARD_SHIFT: Final = 56

@@ -7,8 +7,8 @@ from zlib import crc32
 
 import msgspec
 
-from wow._stores.protocol import MAX_KEY_BYTES, RowKey
-from wow._stores.sqlite.database import SEPARATOR, Database, joined, to_json
+from ..protocol import MAX_KEY_BYTES, RowKey
+from .database import SEPARATOR, Database, joined, to_json
 
 _MAX_KEYS: Final = 4096
 

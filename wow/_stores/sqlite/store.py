@@ -12,8 +12,9 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Final, TypeVar
 
-from wow._errors import CorruptStoreError, StoreError, WowError
-from wow._stores.protocol import (
+from ..._errors import CorruptStoreError, StoreError, WowError
+from ..protocol import (
+    NO_LEASE,
     Change,
     Commit,
     LogPage,
@@ -23,11 +24,11 @@ from wow._stores.protocol import (
     Stream,
     StreamRange,
 )
-from wow._stores.sqlite import files, rows
-from wow._stores.sqlite.checkpoints import Checkpoints
-from wow._stores.sqlite.contents import Contents
-from wow._stores.sqlite.database import FAULTS, explain, explain_write
-from wow._stores.sqlite.mark import Mark
+from . import files, rows
+from .checkpoints import Checkpoints
+from .contents import Contents
+from .database import FAULTS, explain, explain_write
+from .mark import Mark
 
 T = TypeVar("T")
 
@@ -132,7 +133,7 @@ class SQLiteStore:
         self.tidy()  # an idle store has no commit to bring its mark up to date
         return more
 
-    def prune(self, log: int, positions: Sequence[int]) -> None:
+    def prune(self, log: int, positions: Sequence[int], lease: int = NO_LEASE) -> None:
         self._write(lambda contents: contents.prune(log, positions))
 
     def compact(self) -> None:

@@ -5,8 +5,8 @@ from typing import Final, TypeAlias
 
 import msgspec
 
-from wow._stores.protocol import StreamRange
-from wow._stores.sqlite.database import Database, checksum, to_json
+from ..protocol import StreamRange
+from .database import Database, checksum, to_json
 
 StreamKey: TypeAlias = tuple[int, str]
 # A version, followed by the positions of that event and the next ones.

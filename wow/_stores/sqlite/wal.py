@@ -6,7 +6,7 @@ The layout is that of https://www.sqlite.org/fileformat.html#the_write_ahead_log
 from pathlib import Path
 from typing import Final
 
-from wow._stores.sqlite.schema import PAGE_SIZE
+from .schema import PAGE_SIZE
 
 _HEADER_BYTES: Final = 32
 _FRAME_BYTES: Final = 24 + PAGE_SIZE
