@@ -98,7 +98,7 @@ def read_log(codec, *records):
 def reloaded(codec, value):
     stored, checked = codec.check(value)
     assert b"\n" not in stored
-    assert stored == codec.encode(value)
+    assert stored == codec.encode(value) == encode(codec.prepare(value)[0])
     loaded = codec.load(decode(stored), 0)
     assert codec.encode(loaded) == codec.encode(checked) == stored
     assert type(loaded) is type(checked)
@@ -240,6 +240,38 @@ def test_a_lone_class_or_enum_can_become_a_union_later():
     for value in (Deposited(5), Colour.RED):
         assert later.load(decode(Codec(type(value)).encode(value)), 0) == value
     assert later.members == (Deposited, Colour, Noted)
+
+
+WIDENED = [
+    *((kind, values) for kind, values in SCALARS.items() if kind),
+    (tuple[int, ...], st.lists(st.integers()).map(tuple)),
+    (frozenset[str], st.frozensets(texts)),
+    (Literal["a", "b"], st.sampled_from("ab")),
+    (Ratio, st.fractions()),
+    (
+        Annotated[range, register_type(Link, dump=lambda _: Link(None), load=lambda _: range(0))],
+        st.just(range(0)),
+    ),
+]
+
+
+@pytest.mark.parametrize(("kind", "values"), WIDENED, ids=[str(case[0])[:30] for case in WIDENED])
+def test_what_was_stored_still_reads_once_its_type_is_joined_by_none_or_a_class(kind, values):
+    def codecs(kind):
+        return Codec(Box[kind]), Codec(Mapping[kind, int]), Codec(Box[Mapping[kind, int]] | None)
+
+    old, widened = codecs(kind), [codecs(kind | it) for it in (None, Noted, Noted | None)]
+    widened.append((old[0], old[1], Codec(Box[Mapping[kind, int] | Noted])))
+
+    @settings(seeded, max_examples=10)
+    @given(values)
+    def still_reads(it):
+        for i, value in enumerate([Box(it), {it: 1}, Box({it: 1})]):
+            for new in widened:
+                loaded = new[i].load(decode(stored := old[i].encode(value)), 0)
+                assert old[i].encode(loaded) == stored
+
+    still_reads()
 
 
 def test_ints_past_pythons_digit_limit_are_exact():

@@ -41,7 +41,7 @@ _LOADS_AS_IS = {
     NoneType: "{0} is None",
 }
 _DUMPS_AS_IS = _LOADS_AS_IS | {
-    int: f"type({{0}}) is int and -{_SMALL} < {{0}} < {_SMALL}",
+    int: f"type({{0}}) is int and {{0}} < {_SMALL} and {{0}} > -{_SMALL}",
     float: "type({0}) is float and isfinite({0})",
 }
 
@@ -92,7 +92,8 @@ def complete_class_form(form: Form, fields: Sequence[Field], style: Style) -> No
             gc=False,
         )
 
-    form.dump = define("dump", _dump_source(form, fields, style))
+    form.dump = define("dump", _dump_source(form, fields, style, guarded=True))
+    form.outermost = lambda: define("dump", _dump_source(form, fields, style, guarded=False))
     form.load = define("load", _load_source(form, fields, style))
     form.shortcut, form.draft = reloader, draft
     form.describe = lambda defaults: {
@@ -114,12 +115,13 @@ def _conversion(i: int, field: Field, part: Form, call: str, tests: dict[type, s
     return [f" {line}" for line in lines]
 
 
-def _dump_source(form: Form, fields: Sequence[Field], style: Style) -> list[str]:
-    lines = [
-        "def dump(value, depth):",
-        " if type(value) is not cls: raise expected(what, value)",
-        f" if depth >= {MAX_DEPTH}: raise too_deep()",
-    ]
+def _dump_source(form: Form, fields: Sequence[Field], style: Style, *, guarded: bool) -> list[str]:
+    lines = ["def dump(value, depth):"]
+    if guarded:
+        lines += [
+            " if type(value) is not cls: raise expected(what, value)",
+            f" if depth >= {MAX_DEPTH}: raise too_deep()",
+        ]
     entries = [] if style is Style.PUBLIC else ["'$type': name"]
     for i, (field, part) in enumerate(zip(fields, form.parts, strict=True)):
         lines += [

@@ -27,7 +27,7 @@ C = TypeVar("C", bound=Carrier)
 _Decode = Callable[[bytes], list[Any]]
 
 _FAILURES = (Misfit, UnicodeEncodeError, RecursionError)
-_IDENTICAL, _EQUAL = Fidelity.IDENTICAL, Fidelity.EQUAL
+_UNKNOWN = Fidelity.UNKNOWN
 
 
 class Codec(Generic[T]):
@@ -68,6 +68,11 @@ class Codec(Generic[T]):
             for kind in member.types:
                 self._checks[kind] = (dump, member.overall_fidelity(), reload)
         self._other_check = (self._root.dump, self._root.overall_fidelity(), self._root.reloader())
+        self._identical = {
+            kind: dump
+            for kind, (dump, fidelity, _) in self._checks.items()
+            if fidelity is Fidelity.IDENTICAL
+        }
         self._loads = {member.name: member.load for member in named}
         self._drafts = [member.draft for member in members]
         self._decoders: dict[type, tuple[_Decode, _Decode | None]] = {}
@@ -97,26 +102,33 @@ class Codec(Generic[T]):
     @staticmethod
     def _direct(member: Form, root: Form) -> Dump:
         """A named member is tagged even when it is alone, since it may be in a union later."""
+        if member.outermost:
+            return member.outermost()
         return member.dump_tagged() if member.name else root.dump
 
     def check(self, value: T) -> tuple[bytes, T]:
         """The JSON of `value`, and what loading it would give, which must be the same."""
+        plain, reloaded = self.prepare(value)
         try:
-            dump, fidelity, reload = self._checks[type(value)]
-        except KeyError:
-            dump, fidelity, reload = self._other_check
+            return to_json(plain), reloaded
+        except UnicodeEncodeError as failure:
+            raise self._invalid(failure, value) from None
+
+    def prepare(self, value: T) -> tuple[object, T]:
+        """`check`, with the JSON left for msgspec to encode. Only that finds a lone surrogate."""
         try:
-            if fidelity is _IDENTICAL:
-                return to_json(dump(value, 0)), value
-            stored = to_json(plain := dump(value, 0))
-            reloaded = reload(value, plain)
-            if fidelity is _EQUAL or reloaded is value:
-                return stored, reloaded
-            if to_json(again := dump(reloaded, 0)) != stored:
+            dump = self._identical.get(type(value))
+            if dump:
+                return dump(value, 0), value
+            dump, fidelity, reload = self._checks.get(type(value), self._other_check)
+            reloaded = reload(value, plain := dump(value, 0))
+            if fidelity is not _UNKNOWN or reloaded is value:
+                return plain, reloaded
+            if (stored := to_json(plain)) != to_json(again := dump(reloaded, 0)):
                 raise _difference(plain, again)
+            return msgspec.Raw(stored), reloaded
         except _FAILURES as failure:
             raise self._invalid(failure, value) from failure.__cause__
-        return stored, reloaded
 
     def encode(self, value: T) -> bytes:
         """The JSON of `value`, with its types checked but without reading it back."""

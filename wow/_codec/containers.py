@@ -162,6 +162,8 @@ def mapping_form(kind: type[dict[Any, Any]], key: Form, item: Form, style: Style
     frozen, escaped = kind is FrozenDict, key.textual and not public
     label = "Mapping" if frozen else "dict"
     accepted = (dict, FrozenDict)
+    # A union of keys is stored in pairs, but may once have been one of its members.
+    load_key = _read_int_key if int in key.verbatim and str not in key.verbatim else key.load
 
     def convert_keys(convert: Any, keys: Collection[Any], depth: int | None) -> Collection[Any]:
         try:
@@ -211,9 +213,9 @@ def mapping_form(kind: type[dict[Any, Any]], key: Form, item: Form, style: Style
         keys: Any
         items: Collection[Any]
         if type(plain) is dict and _are_their_own_json(STR, plain):
-            keys, items = _unescape(plain) if escaped else plain, plain.values()
+            keys, items = plain if public else _unescape(plain), plain.values()
             if key is not STR:
-                keys = convert_keys(_read_int_key if key is INT else key.load, keys, None)
+                keys = convert_keys(load_key, keys, None)
         elif type(plain) is list and all(type(pair) is list and len(pair) == 2 for pair in plain):
             keys = convert_keys(key.load, [pair[0] for pair in plain], None)
             items = [pair[1] for pair in plain]

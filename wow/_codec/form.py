@@ -49,7 +49,9 @@ class Form:
     shortcut: Callable[[], Reload | None] | None = None  # see `reloader`
     # Values of these exact types are their own JSON, numbers as long as a finite float holds them.
     verbatim: frozenset[type] = frozenset()
-    draft: Callable[[], type] | None = None  # for a class; see `classes`
+    # A class has these too. They are made on demand, since few classes need them.
+    draft: Callable[[], type] | None = None
+    outermost: Callable[[], Dump] | None = None  # a `dump` that trusts the type and the depth
     _reload: Reload | None = attrs.field(default=None, init=False)
 
     @classmethod
@@ -57,6 +59,10 @@ class Form:
         """A form that its own parts can refer to, until its `dump` and `load` are replaced."""
         form: Self = cls(shape, types, lambda v, depth: form.dump(v, depth), lambda p: form.load(p))
         return form
+
+    @property
+    def is_class(self) -> bool:
+        return self.name is not None and self.tag is None
 
     def reachable(self) -> Iterator["Form"]:
         seen, waiting = {self}, [self]

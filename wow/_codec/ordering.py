@@ -63,7 +63,10 @@ def _key(value: object, depth: int) -> bytes:
         case tuple():
             if depth >= _MAX_DEPTH or len(value) > MAX_SORT_KEY_BYTES:
                 raise _too_long()
-            return b"\x0b%b\0" % b"".join([_key(item, depth + 1) for item in value])
+            key = b"\x0b%b\0" % b"".join([_key(item, depth + 1) for item in value])
+            if len(key) > MAX_SORT_KEY_BYTES:
+                raise _too_long()
+            return key
     raise InvalidValueError(
         "an index value must be None, a bool, a number, a str, bytes, a date, a datetime, a "
         f"timedelta, a UUID, an enum of those or a tuple of them, got {type(value).__name__}"

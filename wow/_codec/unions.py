@@ -68,6 +68,12 @@ def _tagged(members: Sequence[Form], shape: str, style: Style) -> tuple[Dump, Lo
         by_tag["$float"] = FLOAT
     if int in owners:
         by_tag["$int"] = owners[int]
+    # What was stored before classes joined this member in a union has no tag.
+    others = [member for member in members if member is not NONE and not member.is_class]
+    elder = others[0] if len(others) == 1 and others[0].tag else None
+    elder_names = (
+        {form.name for form in elder.reachable() if form.name} if elder and elder.name else ()
+    )
 
     def dump(value: Any, depth: int) -> object:
         if chosen := dumps.get(type(value)):
@@ -80,12 +86,12 @@ def _tagged(members: Sequence[Form], shape: str, style: Style) -> tuple[Dump, Lo
     def load(plain: Any) -> object:
         if type(plain) is dict:
             if type(name := plain.get("$type")) is str:
-                if member := by_name.get(name):
+                if member := by_name.get(name, elder if name in elder_names else None):
                     return member.load(plain)
                 raise Misfit(f"has the type {brief(name)}, which is not one of {shape}")
             if len(plain) == 1 and (member := by_tag.get(tag := next(iter(plain)))):
                 return member.load(plain[tag] if member.tag else plain)
-        if member := bare.get(type(plain)):
+        if member := bare.get(type(plain), elder):
             return member.load(plain)
         raise expected(f"one of {shape}", plain)
 
