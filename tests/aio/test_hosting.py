@@ -387,6 +387,45 @@ async def test_a_trio_function_is_given_plain_handles():
 
 
 @in_asyncio
+async def test_a_call_sees_its_callers_context_and_nothing_of_an_earlier_calls():
+    tenant = contextvars.ContextVar("tenant", default=None)
+
+    async def swap_tenant():
+        await trio.lowlevel.checkpoint()
+        found = tenant.get()
+        tenant.set("left behind")
+        return found
+
+    async def ask(name):
+        if name:
+            tenant.set(name)
+        return await swap(), await swap()
+
+    async with wow.aio.open_runtime("memory:") as runtime:
+        swap = wow.aio.from_trio(runtime, swap_tenant)
+        for names in ["ann"], [None], range(1, 1500), [None] * 1500:
+            assert await asyncio.gather(*map(ask, names)) == [(it, it) for it in names]
+
+
+@in_asyncio
+async def test_a_cancellation_that_comes_after_the_answer_reaches_no_other_call():
+    has_ended = threading.Event()
+
+    async def quick():
+        trio.lowlevel.current_trio_token().run_sync_soon(has_ended.set)
+        return "answered"
+
+    async with wow.aio.open_runtime("memory:") as runtime:
+        first = asyncio.create_task(wow.aio.from_trio(runtime, quick)())
+        for _ in range(2):  # It starts, and then it crosses.
+            await asyncio.sleep(0)
+        has_ended.wait()  # The loop is held, so it has not heard.
+        second = asyncio.create_task(wow.aio.from_trio(runtime, trio.sleep)(0.01))
+        first.cancel()
+        assert await asyncio.gather(first, second) == ["answered", None]
+
+
+@in_asyncio
 async def test_a_handle_refuses_another_loop():
     async with hosted("memory:") as accounts:
         with pytest.raises(RuntimeError, match="another event loop"):

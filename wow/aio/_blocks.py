@@ -56,7 +56,7 @@ async def mirror_block(
             raise
         from_body = error
     except BaseException as error:
-        bridge.tell(call.scope.cancel)
+        bridge.tell(call.cancel)
         await bridge.result(call)
         ours = interrupted and task.cancelling() <= earlier_requests
         if ours and isinstance(error, asyncio.CancelledError):

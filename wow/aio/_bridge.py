@@ -8,21 +8,23 @@ import asyncio
 import concurrent.futures
 import threading
 from collections import deque
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from contextvars import copy_context
+from functools import partial
 from typing import Any
 
 import trio
 
-from .._errors import ClosedError
-from ._callbacks import RUN_ON_LOOP, Job, perform
+from .._runtime.bell import Bell
+from ._callbacks import RUN_ON_HOST, Job, perform
+from ._workers import Call, Workers, closed
 
 
 class Mailbox:
     """Callbacks for the other thread, which is woken once for all that have gathered."""
 
-    def __init__(self, wake: Callable[[Callable[[], None]], object]) -> None:
+    def __init__(self, wake: Callable[[], object]) -> None:
         self._wake = wake
         self._callbacks: deque[tuple[Callable[..., object], tuple[object, ...]]] = deque()
         self._woken = False
@@ -31,65 +33,42 @@ class Mailbox:
         self._callbacks.append((callback, args))
         if not self._woken:
             self._woken = True
-            self._wake(self._deliver)
+            self._wake()
 
-    def _deliver(self) -> None:
+    def deliver(self) -> None:
         self._woken = False
         for _ in range(len(self._callbacks)):
             callback, args = self._callbacks.popleft()
             callback(*args)
 
 
-class Call:
-    """A job on the Trio thread, as asyncio sees it."""
-
-    __slots__ = ("done", "error", "on_done", "scope", "value", "waiter")
-
-    def __init__(self) -> None:
-        self.scope = trio.CancelScope()
-        self.value: Any = None
-        self.error: BaseException | None = None
-        self.done = False
-        self.waiter: asyncio.Future[None] | None = None
-        self.on_done: Callable[[], None] | None = None
-
-    def finish(self) -> None:
-        self.done = True
-        if self.waiter is not None and not self.waiter.done():
-            self.waiter.set_result(None)
-        if self.on_done is not None:
-            self.on_done()
-
-
 class Bridge:
-    """`run_on_loop` and what it starts are for the Trio thread; the rest is for asyncio's."""
+    """It is made on the Trio thread, which awaits `run_on_loop` and `keep_waking_asyncio`."""
 
-    def __init__(
-        self, loop: asyncio.AbstractEventLoop, token: trio.lowlevel.TrioToken, nursery: trio.Nursery
-    ) -> None:
+    def __init__(self, loop: asyncio.AbstractEventLoop, nursery: trio.Nursery) -> None:
         self._loop = loop
-        self._token = token
-        self._nursery = nursery
+        self._token = trio.lowlevel.current_trio_token()
         self._closed = False
         self._owed_a_cancellation: set[asyncio.Task[Any]] = set()
+        self._has_mail = Bell()
         # Each side wakes the other after its own ready tasks have run, so that their calls cross
         # together, and are committed together.
-        self.to_trio = Mailbox(lambda deliver: loop.call_soon(self._wake_trio, deliver))
-        self.to_asyncio = Mailbox(
-            lambda deliver: token.run_sync_soon(loop.call_soon_threadsafe, deliver)
-        )
+        self.to_trio = Mailbox(partial(loop.call_soon, self._wake_trio))
+        self.to_asyncio = Mailbox(self._has_mail.ring)
+        self._workers = Workers(nursery, self.to_asyncio.post)
 
     def start(self, job: Job) -> Call:
-        """Start a Trio task, in a copy of the caller's context."""
+        """Start a job on the Trio thread, in a copy of the caller's context."""
         self._check_caller()
         call = Call()
-        self.to_trio.post(copy_context().run, self._nursery.start_soon, self._run, call, job)
+        self.to_trio.post(self._workers.start, call, job, copy_context())
         return call
 
-    async def call(self, job: Job) -> Any:
+    def call(self, job: Job) -> Awaitable[Any]:
+        """Await it at once. It is no coroutine itself, which spares every call a frame."""
         if self._owed_a_cancellation and asyncio.current_task() in self._owed_a_cancellation:
-            await asyncio.sleep(0)  # or a task that sends in a loop could outrun it for ever
-        return await self.result(self.start(job))
+            return self._call_after_cancellation(job)
+        return self.result(self.start(job))
 
     def call_sync(self, function: Callable[[], Any]) -> Any:
         """Block for one turn of the Trio thread, which itself never blocks on the loop."""
@@ -114,9 +93,9 @@ class Bridge:
             except asyncio.CancelledError as error:
                 cancellation = error
                 earlier_requests = min(earlier_requests, task.cancelling() - 1)
-                self.tell(call.scope.cancel)
+                self.tell(call.cancel)
         if cancellation is not None:
-            if call.scope.cancelled_caught:
+            if call.was_cancelled:
                 raise cancellation
             self._owed_a_cancellation.add(task)
             self._loop.call_soon(self._cancel_again, task, earlier_requests, cancellation.args[:1])
@@ -128,7 +107,7 @@ class Bridge:
             call.error = None  # Its traceback holds this frame, which holds the call.
 
     def close(self) -> None:
-        self.tell(self._nursery.cancel_scope.cancel)
+        self.tell(self._workers.stop)
         self._closed = True
 
     async def run_on_loop(self, job: Job) -> Any:
@@ -150,20 +129,18 @@ class Bridge:
                 await ended.wait()
         return task.result()
 
-    async def _run(self, call: Call, job: Job) -> None:
-        RUN_ON_LOOP.set(self.run_on_loop)
-        try:
-            with call.scope:
-                call.value = await job()
-        except trio.Cancelled:
-            call.error = _closed()
-        except BaseException as error:
-            call.error = error
-        self.to_asyncio.post(call.finish)
+    async def keep_waking_asyncio(self) -> None:
+        while True:
+            await self._has_mail.wait()
+            self._loop.call_soon_threadsafe(self.to_asyncio.deliver)
 
-    def _wake_trio(self, deliver: Callable[[], None]) -> None:
+    async def _call_after_cancellation(self, job: Job) -> Any:
+        await asyncio.sleep(0)  # or a task that sends in a loop could outrun it for ever
+        return await self.result(self.start(job))
+
+    def _wake_trio(self) -> None:
         with suppress(trio.RunFinishedError):  # An earlier delivery took the request to stop.
-            self._token.run_sync_soon(deliver)
+            self._token.run_sync_soon(self.to_trio.deliver)
 
     def _cancel_again(
         self, task: asyncio.Task[Any], earlier_requests: int, message: tuple[object, ...]
@@ -177,15 +154,11 @@ class Bridge:
 
     def _check_caller(self) -> None:
         if self._closed:
-            raise _closed()
+            raise closed()
         if asyncio.get_running_loop() is not self._loop:
             raise RuntimeError(
                 "this runtime belongs to another event loop. Use it on the loop that opened it."
             )
-
-
-def _closed() -> ClosedError:
-    return ClosedError("the runtime is closed. Use it inside `async with wow.aio.open_runtime()`.")
 
 
 @asynccontextmanager
@@ -195,9 +168,14 @@ async def open_bridge() -> AsyncIterator[Bridge]:
     life = Call()
 
     async def serve() -> None:
-        async with trio.open_nursery() as nursery:
-            started.set_result(Bridge(loop, trio.lowlevel.current_trio_token(), nursery))
-            await trio.sleep_forever()
+        async with trio.open_nursery() as waker:  # A job that is being cancelled still needs it.
+            async with trio.open_nursery() as workers:
+                bridge = Bridge(loop, workers)
+                RUN_ON_HOST.set(bridge.run_on_loop)
+                waker.start_soon(bridge.keep_waking_asyncio)
+                started.set_result(bridge)
+                await trio.sleep_forever()
+            waker.cancel_scope.cancel()
 
     def run() -> None:
         try:
@@ -205,6 +183,7 @@ async def open_bridge() -> AsyncIterator[Bridge]:
         except BaseException as error:
             life.error = error
         if started.done():
+            loop.call_soon_threadsafe(started.result().to_asyncio.deliver)
             loop.call_soon_threadsafe(life.finish)
         else:
             started.set_exception(life.error)

@@ -9,13 +9,16 @@ from typing import Any, Final, ParamSpec, TypeAlias, TypeVar
 from weakref import WeakSet
 
 import trio
+from trio.lowlevel import RunVar
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 Job: TypeAlias = Callable[[], Awaitable[Any]]
+Run: TypeAlias = Callable[[Job], Awaitable[Any]]
 
-RUN_ON_LOOP: Final[ContextVar[Callable[[Job], Awaitable[Any]]]] = ContextVar("wow_run_on_loop")
+RUN_ON_HOST: Final[RunVar[Run]] = RunVar("wow_run_on_host")  # for all of a hosted Trio thread
+_RUN_ON_LOOP: Final[ContextVar[Run]] = ContextVar("wow_run_on_loop")  # inside `open_loop`
 TRIO_FUNCTIONS: Final[WeakSet[Callable[..., object]]] = WeakSet()  # made by from_asyncio
 
 
@@ -39,7 +42,7 @@ def from_asyncio(function: Callable[P, Awaitable[T]]) -> Callable[P, Coroutine[A
 async def call_on_loop(
     function: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs
 ) -> T:
-    run = RUN_ON_LOOP.get(None)
+    run = RUN_ON_HOST.get(None) or _RUN_ON_LOOP.get(None)
     if run is None:
         raise RuntimeError(
             f"{function!r} needs an asyncio loop. Call it, or deploy the program that does, "
@@ -79,12 +82,12 @@ async def open_loop() -> AsyncIterator[None]:
     from_body: BaseException | None = None
     try:
         async with trio_asyncio.open_loop() as loop:
-            token = RUN_ON_LOOP.set(lambda job: loop.run_aio_coroutine(perform(job)))
+            token = _RUN_ON_LOOP.set(lambda job: loop.run_aio_coroutine(perform(job)))
             try:
                 yield
             except BaseException as error:
                 from_body = error
-            RUN_ON_LOOP.reset(token)
+            _RUN_ON_LOOP.reset(token)
     except* trio.Cancelled:
         pass  # It is raised again at the next checkpoint.
     if from_body is not None:

@@ -65,7 +65,7 @@ def bridge_function(bridge: Bridge, function: Callable[..., Any]) -> Callable[..
         return partial(function, *args, **kwargs)
 
     async def call(*args: Any, **kwargs: Any) -> Any:
-        return await _call(bridge, bind(args, kwargs))
+        return for_asyncio(bridge, await bridge.call(bind(args, kwargs)))
 
     def call_sync(*args: Any, **kwargs: Any) -> Any:
         return for_asyncio(bridge, bridge.call_sync(bind(args, kwargs)))
