@@ -3,6 +3,7 @@
 from enum import Enum
 from typing import Any
 
+from msgspec import Raw
 from msgspec.structs import replace
 
 from .._codec import dump_any, sort_key
@@ -51,5 +52,5 @@ def publish(
             data, _ = codec.check(value)
         except InvalidValueError as error:
             raise invalid(program, ctx.id, f"{role}: {error}") from None
-        records.append((name, seal(ctx, after.version, program.schema, data)))
+        records.append((name, seal(ctx, after.version, program.schema, Raw(data))))
     return records

@@ -79,7 +79,7 @@ def partition_of(id: str, partitions: int) -> int:
     return crc32(id.encode()) % partitions
 
 
-def seal(ctx: Context, version: int, schema: int, data: bytes) -> bytes:
+def seal(ctx: Context, version: int, schema: int, plain: object) -> bytes:
     request_id, correlation_id = ctx.request_id, ctx.correlation_id
     return _encode(
         (  # an Envelope, which is slower to make than its fields
@@ -87,7 +87,7 @@ def seal(ctx: Context, version: int, schema: int, data: bytes) -> bytes:
             version,
             ctx.now,
             schema,
-            msgspec.Raw(data),
+            plain,
             request_id,
             ctx.sender,
             None if correlation_id == request_id else correlation_id,

@@ -10,7 +10,6 @@ from collections.abc import Awaitable, Iterable, Mapping, Sequence
 from typing import Any, cast
 
 import msgspec
-from msgspec.structs import astuple
 
 from .._errors import DefectError, InvalidValueError, Rejected
 from .._limits import MAX_CHANGE_BYTES, too_large
@@ -130,22 +129,27 @@ def _append(program: Aggregate[Any, Any, Any], before: Standing, result: Any, ct
         raise _not_events(program, ctx, result)
     if not result:
         return Step(before)
-    version, size = before.version, 0
-    events, records = [], []
+    version, ledger = before.version, before.ledger
+    events, records, size = [], [], 0
     try:
         for event in result:
-            data, event = program.events.check(event)
+            plain, event = program.events.prepare(event)
             version += 1
+            try:
+                record = seal(ctx, version, program.schema, plain)
+            except UnicodeEncodeError:
+                program.events.check(event)  # which says where the lone surrogate is
+                raise
             events.append(event)
-            records.append(record := seal(ctx, version, program.schema, data))
+            records.append(record)
             size += len(record)
             if size > MAX_CHANGE_BYTES:
                 raise too_large()
     except InvalidValueError as error:
         raise invalid(program, ctx.id, error) from None
     state = fold(program, ctx.id, before.state, events)
-    step = Step(Standing(version, state, before.ledger), tuple(events), records, size)
-    if program.has_consequences or before.ledger.work or before.ledger.indexed:
+    step = Step(Standing(version, state, ledger), tuple(events), records, size)
+    if program.has_consequences or ledger.work or ledger.indexed:
         return _follow(program, before, step, ctx)
     return step
 
@@ -172,7 +176,7 @@ def _become(program: Entity[Any, Any, Any], before: Standing, state: Any, ctx: C
 
 def _follow(program: AnyProgram, before: Standing, step: Step, ctx: Context) -> Step:
     """Add to a step all that follows from its new state."""
-    version, state, ledger = astuple(step.after)
+    version, state, ledger = step.after.version, step.after.state, step.after.ledger
     size = step.size + len(step.state_json or b"")
     if program.work or ledger.work:
         wanted = call(program, ctx.id, "work", program.work, state) if program.work else {}
