@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from typing import Any, Final
 
-from wow._stores.postgres.arrays import Array, columns, integers
-from wow._stores.postgres.sums import (
+from ..protocol import NO_LEASE, Change, RowKey
+from .arrays import Array, columns, integers
+from .sums import (
     receipt_checksum,
     record_checksum,
     request_hashes,
     row_checksum,
     space_hash,
 )
-from wow._stores.protocol import NO_LEASE, Change, RowKey
 
 _NO_RECEIPT: Final = (b"", 0.0, -1)
 

@@ -16,9 +16,9 @@ from typing import Any, Final, TypeAlias, TypeVar
 import psycopg
 from psycopg.abc import PQGen
 
-from wow._errors import CorruptStoreError, OutcomeUnknown, StoreError
-from wow._stores.postgres.address import Address
-from wow._stores.postgres.arrays import Array, ArrayDumper
+from ..._errors import CorruptStoreError, OutcomeUnknown, StoreError
+from .address import Address
+from .arrays import Array, ArrayDumper
 
 logger = logging.getLogger("wow")
 

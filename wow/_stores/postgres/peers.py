@@ -7,10 +7,10 @@ from typing import Final
 import psycopg
 from psycopg import sql
 
-from wow._errors import StoreError, StoreLockedError
-from wow._stores.postgres.arrays import columns, integers
-from wow._stores.postgres.link import Connection, Link, Server
-from wow._stores.protocol import PAGE_BYTES, Incoming, Outgoing, Renewal, Role
+from ..._errors import StoreError, StoreLockedError
+from ..protocol import PAGE_BYTES, Incoming, Outgoing, Renewal, Role
+from .arrays import columns, integers
+from .link import Connection, Link, Server
 
 _TICKET_BITS: Final = 40  # below the number of the node
 

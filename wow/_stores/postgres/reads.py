@@ -6,17 +6,7 @@ from typing import Final
 
 import msgspec
 
-from wow._stores.postgres.arrays import columns
-from wow._stores.postgres.group import locate
-from wow._stores.postgres.link import Link, Row, Server
-from wow._stores.postgres.sums import (
-    receipt_checksum,
-    record_checksum,
-    request_hashes,
-    row_checksum,
-    space_hash,
-)
-from wow._stores.protocol import (
+from ..protocol import (
     MAX_KEY_BYTES,
     PAGE_BYTES,
     LogPage,
@@ -25,6 +15,16 @@ from wow._stores.protocol import (
     RowKey,
     Stream,
     StreamRange,
+)
+from .arrays import columns
+from .group import locate
+from .link import Link, Row, Server
+from .sums import (
+    receipt_checksum,
+    record_checksum,
+    request_hashes,
+    row_checksum,
+    space_hash,
 )
 
 _MAX_PAGE: Final = 16_384

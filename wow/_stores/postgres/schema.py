@@ -5,9 +5,9 @@ from typing import Final
 
 from psycopg import sql
 
-from wow._errors import StoreError
-from wow._stores.postgres.address import Address
-from wow._stores.postgres.link import Connection
+from ..._errors import StoreError
+from .address import Address
+from .link import Connection
 
 _MIGRATIONS: Final = ("tables.sql",)  # each takes the tables to the next format
 FORMAT: Final = len(_MIGRATIONS)

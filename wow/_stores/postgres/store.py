@@ -6,15 +6,15 @@ from functools import partial
 from pathlib import Path
 from typing import Final
 
-from wow._errors import StoreError, WowError
-from wow._stores.postgres import schema
-from wow._stores.postgres.address import Address, parse_url
-from wow._stores.postgres.arrays import integers
-from wow._stores.postgres.group import lay_out
-from wow._stores.postgres.link import Connection, Link, Server
-from wow._stores.postgres.peers import PostgresPeers
-from wow._stores.postgres.reads import Reads
-from wow._stores.protocol import Change, Commit, Receipt, RequestKey
+from ..._errors import StoreError, WowError
+from ..protocol import NO_LEASE, Change, Commit, Receipt, RequestKey
+from . import schema
+from .address import Address, parse_url
+from .arrays import integers
+from .group import lay_out
+from .link import Connection, Link, Server
+from .peers import PostgresPeers
+from .reads import Reads
 
 _VACUUM_SECONDS: Final = 3600
 _EXPIRE: Final = """
@@ -23,6 +23,11 @@ _EXPIRE: Final = """
             SELECT ctid FROM receipts WHERE expires <= %s LIMIT %s FOR UPDATE SKIP LOCKED
         )) RETURNING 1
     ) SELECT count(*) FROM removed
+"""
+# The lock makes a takeover of the lease wait until the records are gone.
+_PRUNE: Final = """
+    DELETE FROM records WHERE log = %s AND position = ANY (%b::bigint[])
+        AND (%s OR EXISTS (SELECT FROM leases WHERE node = %s AND epoch = %s FOR SHARE))
 """
 _FORGET_DEAD: Final = "SELECT forget_node(node) FROM nodes WHERE expires < now() - interval '7d'"
 
@@ -91,10 +96,9 @@ class PostgresStore(Reads):
             self._link.rows(_FORGET_DEAD)
         return bool(count == limit)
 
-    def prune(self, log: int, positions: Sequence[int]) -> None:
+    def prune(self, log: int, positions: Sequence[int], lease: int = NO_LEASE) -> None:
         self._check_writable()
-        query = "DELETE FROM records WHERE log = %s AND position = ANY (%b::bigint[])"
-        self._link.rows(query, log, integers(positions))
+        self._link.rows(_PRUNE, log, integers(positions), lease == NO_LEASE, self._node, lease)
 
     def compact(self) -> None:
         """Free the space for reuse. Rewriting the tables would stop every node meanwhile."""

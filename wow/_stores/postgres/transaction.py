@@ -7,9 +7,9 @@ from typing import TypeVar
 
 import psycopg
 
-from wow._errors import OutcomeUnknown, StoreError
-from wow._stores.postgres.link import Connection, Link
-from wow._stores.postgres.store import PostgresStore
+from ..._errors import OutcomeUnknown, StoreError
+from .link import Connection, Link
+from .store import PostgresStore
 
 T = TypeVar("T")
 
