@@ -162,3 +162,20 @@ def test_import_warns_of_a_read_model_that_cannot_be_rebuilt(cli, file_store):
     market.run(add_model)
     cli("export", file_store, "all.jsonl")
     assert "'late' cannot be rebuilt" in cli("import", "new.db", "all.jsonl").err
+
+
+def test_import_blames_the_export_for_damage_that_a_store_meets_first(cli, export, location):
+    lines = export.splitlines(keepends=True)
+    at = max(n for n, line in enumerate(lines) if b'"log":1,' in line)
+    event = json.loads(lines[at])
+    id, version, *rest = event["body"]
+    for versions in [-1], [10**30], [version] * 5000:  # The last fills more than a commit.
+        records = [
+            event | {"position": event["position"] + n, "body": [id, it, *rest]}
+            for n, it in enumerate(versions)
+        ]
+        damaged = "".join(f"{json.dumps(it)}\n" for it in records).encode()
+        Path("bad.jsonl").write_bytes(b"".join([*lines[:at], damaged, lines[-1]]))
+        ran = cli("import", location, "bad.jsonl")
+        assert (ran.code, ran.err[:12]) == (4, "Error: Line ")
+        assert is_absent(cli, location)

@@ -5,14 +5,16 @@ are kept back, a commit ends at each position that they mention, and they are wr
 """
 
 import math
+from collections import deque
 from collections.abc import Callable
 from secrets import token_hex
-from typing import IO, Final
+from typing import IO, Annotated, Final
 
 import attrs
 import msgspec
 from msgspec.structs import replace
 
+from .._errors import StoreError
 from .._runtime.catalog import FORMAT
 from .._runtime.layout import PROGRAMS, SETTINGS, Listing, Settings, encode
 from .._runtime.reading.cursors import Mark, Parked, Registration, pruned_key
@@ -28,7 +30,7 @@ class _Place(msgspec.Struct, gc=False, array_like=True):
     """As much of an envelope as says where it belongs."""
 
     id: str
-    version: int
+    version: Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
 
 
 _decode_place: Final = msgspec.json.Decoder(_Place).decode
@@ -44,8 +46,8 @@ def import_store(
     store: Store, file: IO[bytes], on_progress: Callable[[Counts], object]
 ) -> Imported:
     """If this raises, the store holds a part, and the caller must throw it away."""
-    importer = _Importer(store, on_progress)
-    for number, item in read_lines(file):
+    importer, lines = _Importer(store, on_progress), read_lines(file)
+    for number, item in lines:
         try:
             if type(item) is Record:
                 importer.add_record(item)
@@ -55,6 +57,9 @@ def import_store(
                 importer.add_row(item)
         except ValueError as error:
             raise BadExportError(number, f"{error!s:.200}") from None
+        except StoreError:
+            deque(lines, maxlen=0)  # Damage in the export may be the cause, and shows at its end.
+            raise
     return importer.finish()
 
 
