@@ -60,6 +60,7 @@ class Screen:
 
     def table(self, rows: Sequence[Mapping[str, Cell]]) -> None:
         """Empty columns are left out. Where a table would be cramped, each row is a paragraph."""
+        from rich.cells import cell_len
         from rich.table import Table
 
         console, table = _console(), Table(box=None, pad_edge=False)
@@ -67,13 +68,15 @@ class Screen:
         cells = [[_text(row[name]) for name in names] for row in rows]
         needed = 0
         for name, column in zip(names, zip(*cells, strict=True), strict=True):
-            width = max(len(name), *(console.measure(it).maximum for it in column))
+            width = max(
+                len(name), *(cell_len(line) for it in column for line in it.plain.split("\n"))
+            )
             needed += min(width, _COMFORTABLE_COLUMN) + 2
             table.add_column(
                 _text(name, "cyan"),
                 justify="right" if any(type(row[name]) is int for row in rows) else "left",
                 overflow="fold",
-                no_wrap=width <= _COMFORTABLE_COLUMN,
+                width=width if width <= _COMFORTABLE_COLUMN else None,  # Wider ones may fold.
             )
         if needed - 2 <= console.width:
             for line in cells:
