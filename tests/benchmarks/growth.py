@@ -6,6 +6,8 @@ import random
 import shutil
 import time
 import tracemalloc
+from array import array
+from collections import deque
 from datetime import UTC, datetime
 from pathlib import Path
 from statistics import median, quantiles
@@ -103,44 +105,39 @@ async def million_timers(location):
 
 async def latency_at_half_load(location, seconds=20):
     """Arrivals are on a schedule, so a stall counts against every command that it delays."""
-    latencies, stalls = [], []
+    latencies, stalls, due, idle = array("d"), array("d"), deque(), trio.lowlevel.ParkingLot()
 
-    async def caller(interval):
-        due = trio.current_time() + random.random() * interval
-        while due < end:
-            await trio.sleep_until(due)
-            id = f"account-{random.randrange(1000)}"
-            await accounts.send(id, Deposit(1), request_id=os.urandom(16).hex())
-            latencies.append(trio.current_time() - due)
-            due += interval
+    async def caller():
+        while True:
+            while due:
+                scheduled, id = due.popleft(), f"account-{random.randrange(1000)}"
+                await accounts.send(id, Deposit(1), request_id=f"{random.getrandbits(128):x}")
+                latencies.append(time.perf_counter() - scheduled)
+            await idle.park()
 
-    async def watch_the_loop():
-        while (start := trio.current_time()) < end:
+    async def release_arrivals(rate):
+        """One timer serves them all: a sleep for each would cost more than its command does."""
+        start, released = time.perf_counter(), 0
+        while len(latencies) < rate * seconds:
+            before = time.perf_counter()
             await trio.sleep(0.001)
-            stalls.append(trio.current_time() - start)
+            stalls.append((now := time.perf_counter()) - before)
+            arrivals = range(released, released := int((now - start) * rate))
+            due.extend([start + number / rate for number in arrivals])
+            idle.unpark(count=len(due))
 
-    async def run(interval, seconds):
-        nonlocal end
-        latencies.clear()
-        stalls.clear()
-        end = trio.current_time() + seconds
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(watch_the_loop)
-            for _ in range(256):
-                nursery.start_soon(caller, interval)
-
-    end = 0
     async with wow.open_runtime(location, sweep=2, keep_receipts=5) as runtime:
         accounts = await runtime.deploy(ACCOUNT)
-        start = time.perf_counter()
-        await run(interval=0.001, seconds=0.4)  # more than it can take, to find its peak
-        peak = len(latencies) / (time.perf_counter() - start)
-        stall_at_peak = max(stalls)
-        await run(interval=256 / (peak / 2), seconds=seconds)
-    percentiles, stall = quantiles(latencies, n=100), max(stall_at_peak, *stalls)
+        rate = await warm_rate(accounts) / 2
+        async with trio.open_nursery() as nursery:
+            for _ in range(1024):
+                nursery.start_soon(caller)
+            await release_arrivals(rate)
+            nursery.cancel_scope.cancel()
+    percentiles = quantiles(latencies, n=100)
     return (
-        f"at {peak / 2:,.0f}/s, with sweeps: median {percentiles[49] * 1000:.1f} ms, p99 "
-        f"{percentiles[98] * 1000:.1f} ms; longest stall {stall * 1000:.0f} ms"
+        f"at {rate:,.0f}/s, with sweeps: median {percentiles[49] * 1000:.1f} ms, p99 "
+        f"{percentiles[98] * 1000:.1f} ms; longest stall {max(stalls) * 1000:.0f} ms"
     )
 
 

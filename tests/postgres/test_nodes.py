@@ -411,9 +411,10 @@ async def test_a_node_whose_commit_failed_withdraws_what_it_has_forwarded(node, 
 async def test_a_load_that_its_partition_has_left_behind_is_not_used(node):
     async def run_and_stall(call):
         del loader.run
-        await loader.run(call)
+        result = await loader.run(call)
         fetched.set()
         await go.wait()
+        return result
 
     fetched, go = trio.Event(), trio.Event()
     async with node() as first, trio.open_nursery() as callers:

@@ -46,8 +46,8 @@ def test_a_seed_gives_the_same_run_in_another_process_and_after_other_seeds():
         output = python("-c", PRINT_TIMELINES.format(seeds=seeds), PYTHONHASHSEED=hash_seed)
         return sorted(output.splitlines(), key=lambda line: int(line.split()[0]))
 
-    lines = timelines(range(20), "1")
-    assert lines == timelines(range(19, -1, -1), "2")
+    lines = timelines(range(32), "1")
+    assert lines == timelines(range(31, -1, -1), "2")
     for fault in "crash", "power loss", "disk error", "full disk", "slow", "jump", "passivation":
         assert any("FAULT" in line and fault in line for line in lines), fault
 

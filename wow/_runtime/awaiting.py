@@ -39,6 +39,9 @@ async def _run(lane: "Lane", job: Callable[["Lane"], Awaitable[None]]) -> None:
 
 async def take_turn(lane: "Lane") -> None:
     for _ in lane.deployment.steps_of_a_turn:
+        if not lane.queue:
+            break
+        lane.deployment.decider.read_clock()
         letter = lane.letter_to_await()
         if letter is None or letter.is_unchecked:
             break
@@ -66,6 +69,7 @@ async def _erase(lane: "Lane", letter: Letter) -> None:
     assert lane.memory is not None and lane.decided is not None
     del lane.queue[letter]
     kernel.snapshotter.forget(deployment, lane.id)
+    deployment.decider.read_clock()
     deployment.decider.decide(lane, letter, lane.decided)
     kernel.committer.stage(letter)
     await kernel.committer.flush()

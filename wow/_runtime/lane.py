@@ -158,6 +158,8 @@ class Lane:
         if letter is None or self.halted or not (letter.erases if letter.chore else self.awaits):
             return None
         assert self.decided is not None
+        if self.decided.ledger.due is None:
+            return letter
         self.deployment.decider.read_clock()
         return None if self._must_catch_up(letter, self.decided) else letter
 
