@@ -1,4 +1,5 @@
 from contextlib import closing
+from decimal import Decimal
 
 import pytest
 import trio
@@ -217,3 +218,11 @@ async def test_those_who_wait_are_told_when_the_runtime_closes(deployed, autojum
         await trio.sleep(0.1)
         nursery.start_soon(expect_closed, accounts.consumers.wait_for, "audit")
         await trio.sleep(0.1)
+
+
+async def test_a_topic_whose_values_cannot_be_compared_fails_only_that_step(deployed):
+    async with deployed(define(topics={"odd": lambda _: Decimal("sNaN")})) as accounts:
+        await deposit(accounts, a=[1])
+        with pytest.raises(wow.DefectError, match="topic 'odd'"):
+            await deposit(accounts, a=[1])
+        assert await accounts.version("a") == 1

@@ -178,6 +178,16 @@ async def test_a_file_that_holds_something_else_is_left_alone(deployed, start, p
         assert [it.name for it in await accounts.consumers.list()] == ["all"]
 
 
+async def test_another_applications_database_keeps_every_byte(deployed, start, path):
+    with closing(sqlite3.connect(path)) as connection:
+        connection.execute("CREATE TABLE theirs (n)")
+    before = path.read_bytes()
+    async with deployed() as accounts:
+        with pytest.raises(wow.DefinitionError, match="was left as it is"):
+            await start(accounts)
+    assert path.read_bytes() == before
+
+
 async def test_a_reader_cannot_write(deployed, start):
     async with deployed() as accounts:
         model = await start(accounts)

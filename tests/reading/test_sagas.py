@@ -100,6 +100,7 @@ async def test_a_rejection_is_answered_with_other_commands(both, autojump_clock)
         (charge, "Rejected: insufficient funds"),
         (lambda _: None, "must return a list of wow.Command"),
         (lambda _: [wow.Command(fund, "f", Deposit("5"))], "Deposit.cents must be an int"),
+        (lambda _: [wow.Command(fund, 5, Deposit(1))], "the id must be a str"),
         (lambda _: [wow.Command(fund, "f", Divide(0))], "DefectError"),
     ],
 )
@@ -138,3 +139,39 @@ async def test_a_full_receiver_only_slows_a_saga(both, autojump_clock):
         await accounts.consumers.saga("match", match_it, start="beginning")
         await accounts.consumers.wait_for("match")
         assert await funds.read("f") == Account(30)
+
+
+@pytest.mark.parametrize("way_on", ["skip", "resume", "erase"])
+async def test_a_parked_records_receipts_are_kept_until_it_is_passed(tap, autojump_clock, way_on):
+    def pay_then_charge(record):
+        return charge(record)[::-1]
+
+    async with tap.open_runtime(keep_receipts=60) as runtime:
+        accounts, _ = await runtime.deploy(account), await runtime.deploy(fund)
+        await accounts.consumers.saga("charge", pay_then_charge)
+        await deposit(accounts, a=[7])
+        await trio.sleep(1000)
+        await accounts.consumers.resume("charge")
+        await trio.sleep(1000)
+    async with tap.open_runtime(keep_receipts=60) as runtime:
+        accounts, funds = await runtime.deploy(account), await runtime.deploy(fund)
+        assert len(tap.scan_receipts(b"", 10)[0]) == 2
+        await accounts.consumers.saga("charge", lambda record: pay_then_charge(record)[:1])
+        if way_on == "erase":
+            await accounts.erase("a")
+        else:
+            await getattr(accounts.consumers, way_on)("charge", "a")
+        await trio.sleep(1000)
+        assert tap.scan_receipts(b"", 10)[0] == []
+        assert await funds.read("g") == Account(1)
+
+
+async def test_a_commands_id_may_be_any_kind_of_str(both, autojump_clock):
+    class Name(str):
+        __slots__ = ()
+
+    async with both() as (accounts, funds):
+        await accounts.consumers.saga("match", lambda _: [wow.Command(fund, Name("f"), Deposit(1))])
+        await deposit(accounts, a=[1, 1])
+        await accounts.consumers.wait_for("match")
+        assert await funds.read("f") == Account(2)

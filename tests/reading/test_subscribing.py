@@ -173,3 +173,28 @@ async def test_a_stopped_subscription_frees_its_name(deployed, autojump_clock):
         await subscription.stop()
         await deposit(accounts, a=[1])
         assert (len(await backlog(accounts, "mail")), handler.handled) == (1, [])
+
+
+async def test_each_record_has_a_time_limit_of_its_own(deployed, autojump_clock):
+    async def handler(record):
+        await trio.sleep(4)
+        autojump_clock.jump(record.event.cents)  # It returns before it is told of the deadline.
+
+    async with deployed() as accounts:
+        await deposit(accounts, a=[0, 0, 9, 0])
+        retry = wow.Retry(attempts=1, time_limit=5)
+        await accounts.consumers.subscribe("mail", handler, retry=retry)
+        await accounts.consumers.wait_for("mail")
+        assert trio.current_time() == 25
+
+
+async def test_waiting_for_an_id_searches_a_backlog_only_once(tap, autojump_clock):
+    async with tap.open_runtime() as runtime:
+        accounts = await runtime.deploy(account)
+        await deposit(accounts, a=range(50), b=[1])
+        pages, read_log = [], tap.read_log
+        tap.read_log = lambda *range: pages.append(page := read_log(*range)) or page
+        await accounts.consumers.subscribe("mail", taking(1), batch_size=1)
+        await accounts.consumers.wait_for("mail", "b")
+        assert trio.current_time() == 51
+        assert sum(len(page.bodies) for page in pages) < 3 * 51

@@ -45,11 +45,17 @@ def publish(
     for name, (function, codec) in program.topics.items():
         role = f"topic {name!r}"
         value = call(program, ctx.id, role, function, after.state)
-        if before.version and value == call(program, ctx.id, role, function, before.state):
-            continue
+        if before.version:
+            previous = call(program, ctx.id, role, function, before.state)
+            if call(program, ctx.id, role, _are_equal, value, previous):
+                continue
         try:
             data, _ = codec.check(value)
         except InvalidValueError as error:
             raise invalid(program, ctx.id, f"{role}: {error}") from None
         records.append((name, seal(ctx, after.version, program.schema, data)))
     return records
+
+
+def _are_equal(value: object, other: object) -> bool:
+    return bool(value == other)

@@ -14,6 +14,7 @@ from .._model.context import Context
 from .._model.ledger import Entry, Standing
 from .._model.program import AnyProgram
 from .._model.step import Step
+from .backoff import delay
 
 # The keys are classes. A mapping's keys are invariant, so `type` would refuse `{Charge: charge}`.
 Runners: TypeAlias = Mapping[Any, Callable[[Any, str], Awaitable[object]]]
@@ -68,7 +69,7 @@ class Runner:
 
         def chore(before: Standing, ctx: Context) -> Step:
             if entry.kind == "run" and report is None:
-                retry_at = ctx.now + timedelta(seconds=self.delay(failures))
+                retry_at = ctx.now + timedelta(seconds=delay(self, failures))
                 return chores.note_failure(before, key, incarnation, error, retry_at)
             noted = chores.note_failure(before, key, incarnation, error, None).after
             if report is None:
@@ -76,10 +77,6 @@ class Runner:
             return chores.report(program, noted, ctx, key, incarnation, report)
 
         return chore
-
-    def delay(self, failures: int) -> float:
-        a_century = 100 * 365 * 86400
-        return min(self.backoff * 2.0 ** min(failures - 1, 64), self.max_backoff, a_century)
 
 
 class RunnerTable:

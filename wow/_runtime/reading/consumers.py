@@ -7,17 +7,20 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Final
 
+import trio
+
 from ..._errors import DefinitionError, Suspended
 from ..._limits import check_count
 from ..._model.functions import is_async
 from ..._model.records import Recorded
-from .cursors import ConsumerRows, Kind, Registration
-from .handling import Begin, Turn, open_handling
+from .crew import Turn
+from .cursors import Kind
+from .handling import Begin, open_handling
 from .read_models import ReadModel, Recipe
 from .reader import Batch, Reader
 from .readers import Start
 from .sagas import Compensate, Plan, Saga
-from .status import ConsumerStatus, list_consumers, unread
+from .status import Backlog, ConsumerStatus, list_consumers
 from .subscription import Retry, Subscription
 
 if TYPE_CHECKING:
@@ -88,19 +91,18 @@ class Consumers:
 
         telemetry, program = self._kernel.telemetry, self._deployment.program.name
 
-        def traced(record: Recorded[Any]) -> Awaitable[object]:
-            assert telemetry is not None
-            return telemetry.call(
-                handler,
-                record,
-                program=program,
-                id=record.id,
-                name=name,
-                traceparent=record.traceparent,
-            )
+        async def handle(record: Recorded[Any]) -> None:
+            await trio.lowlevel.checkpoint()  # The handler may have none of its own.
+            if telemetry is None:
+                await handler(record)
+            else:
+                id, parent = record.id, record.traceparent
+                await telemetry.call(
+                    handler, record, program=program, id=id, name=name, traceparent=parent
+                )
 
         async def begin(reader: Reader, batch: Batch[Any]) -> Turn:
-            return Turn(handler if telemetry is None else traced, erased)
+            return Turn(handle, erased)
 
         return await self._run(
             name, "consumer", topic, start, batch_size, begin, retry, concurrency
@@ -115,7 +117,7 @@ class Consumers:
         start: Start = "end",
         rejected: Compensate | None = None,
         retry: Retry = _RETRY,
-        concurrency: int = 64,
+        concurrency: int = 256,
         batch_size: int = BATCH_SIZE,
     ) -> Subscription:
         """Have the runtime send the `Command`s that each record calls for, in order, once each.
@@ -182,10 +184,18 @@ class Consumers:
         await self._kernel.cluster.catch_up()
         deployment, end = self._deployment, self._kernel.committer.position
         id = id if id is None else deployment.check_id(id)
+        storage, partitions = self._kernel.storage, self._kernel.options.partitions
+        backlog = Backlog(storage.store, deployment.listing, partitions, id, end)
         while True:
             news, rows = self._readers.news, self._readers.rows_of(deployment, name)
             registration = await self._readers.registration(deployment, rows)
-            if await self._kernel.storage.read(self._has_handled, rows, registration, id, end):
+            is_cleared, stuck = await storage.read(backlog.look, rows, registration)
+            if stuck is not None:
+                raise Suspended(
+                    f"{deployment.program.at(stuck)} is parked by {registration.kind} {name!r}. "
+                    "List the consumers to see why, then resume or skip it."
+                )
+            if is_cleared:
                 return
             await news.wait()
 
@@ -238,29 +248,9 @@ class Consumers:
         await subscription._start(self._kernel, handling, retry)
         return subscription
 
-    def _has_handled(
-        self, rows: ConsumerRows, registration: Registration, id: str | None, end: int
-    ) -> bool:
-        """It blocks. The cursor is read first: an id is parked by the commit that passes it."""
-        store, listing = self._kernel.storage.store, self._deployment.listing
-        cursor = rows.cursor(store, self._kernel.options.partitions)
-        parked = {id: it for id, it in rows.parked(store, id).items() if it.position <= end}
-        if stuck := next((id for id, it in parked.items() if not it.resumed), None):
-            raise Suspended(
-                f"{self._deployment.program.at(stuck)} is parked by {registration.kind} "
-                f"{rows.name!r}. List the consumers to see why, then resume or skip it."
-            )
-        if id is not None and cursor.has_passed(id, end):
-            return not parked
-        return not parked and not any(
-            id in (None, other)
-            for log in (registration.log_in(listing), listing.erasures)
-            for other, _ in unread(store, listing, log, cursor, end)
-        )
-
 
 def _check_functions(*, awaited: bool, **functions: Callable[..., object]) -> None:
     for role, function in functions.items():
-        if not callable(function) or (is_async(function) and not awaited):
+        if not callable(function) or (not awaited and is_async(function)):
             kind = "an async function" if awaited else "a function that is not async"
             raise TypeError(f"{role} must be {kind}, got {function!r}")

@@ -13,7 +13,7 @@ import msgspec
 from msgspec.structs import replace
 
 from ..._model.records import partition_of
-from ..._stores.protocol import RowWrite, Store
+from ..._stores.protocol import RequestKey, RowWrite, Store
 from ..layout import Listing, encode, row_pages
 
 T = TypeVar("T")
@@ -50,6 +50,7 @@ class Parked(msgspec.Struct, frozen=True, omit_defaults=True):
     error: str
     erasure: bool = False  # the id's erasure comes first, and is what failed
     resumed: bool = False
+    receipts: tuple[RequestKey, ...] = ()  # of a saga's commands, to release once it is passed
 
 
 def resumed(parked: Mapping[str, Parked], *, skip: bool) -> dict[str, Parked]:
@@ -122,6 +123,11 @@ class ConsumerRows:
     def to_register(self, registration: Registration, position: int) -> list[RowWrite]:
         return [(self._consumers, self._key, encode(registration)), self.to_mark(Mark(position))]
 
+    def to_start_afresh(
+        self, store: Store, registration: Registration, position: int
+    ) -> list[RowWrite]:
+        return self.to_remove(store) + self.to_register(registration, position)
+
     def to_mark(self, mark: Mark, *, remove: bool = False) -> RowWrite:
         key = self._prefix
         if mark.partitions is not None:
@@ -145,6 +151,10 @@ def registrations(store: Store, number: int) -> dict[str, Registration]:
 def pruned_key(number: int, topic: str) -> tuple[str, bytes]:
     """The row that is present once a topic has lost a record to the sweep."""
     return f"{number}/pruned", topic.encode()
+
+
+def is_pruned(store: Store, number: int, topic: str | None) -> bool:
+    return topic is not None and store.get([pruned_key(number, topic)]) != [None]
 
 
 def read_space(store: Store, space: str, kind: type[T], prefix: bytes = b"") -> dict[str, T]:

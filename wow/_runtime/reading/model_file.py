@@ -40,9 +40,9 @@ class ModelFile:
         self._database = database
         self._connection: sqlite3.Connection = database.conn
 
-    async def bookmark(self, owner: str) -> Bookmark | None:
-        """None if the file is empty. One that holds anything else is refused."""
-        return await self._run(partial(self._bookmark, owner))
+    async def claim(self, owner: str) -> Bookmark | None:
+        """Its bookmark, or None if it is empty. One that holds anything else is refused."""
+        return await self._run(partial(self._claim, owner))
 
     async def write(self, change: Callable[["Database"], object], bookmark: Bookmark) -> None:
         await self._run(partial(self._transact, change, bookmark))
@@ -59,21 +59,26 @@ class ModelFile:
             raise ClosedError(f"the read model in {self.path} has stopped. Start it again.")
         return await self._threads.finish(call)
 
-    def _bookmark(self, owner: str) -> Bookmark | None:
-        tables = self._database.table_names()
-        if not tables:
-            return None
-        if _TABLE in tables:
-            [(text,)] = self._connection.execute(f"SELECT json FROM {_TABLE}")
-            if msgspec.json.decode(text)["format"] > _FORMAT:
-                raise StoreError(f"{self.path} was written by a newer wow. Upgrade wow.")
-            bookmark = msgspec.json.decode(text, type=Bookmark)
-            if bookmark.owner == owner:
+    def _claim(self, owner: str) -> Bookmark | None:
+        try:
+            tables = self._database.table_names()
+            bookmark = self._read_bookmark() if _TABLE in tables else None
+            if not tables or (bookmark is not None and bookmark.owner == owner):
+                # This changes the file, so it waits until the file is known to be ours.
+                self._connection.execute("PRAGMA journal_mode = WAL")
                 return bookmark
+        except sqlite3.Error as error:
+            raise _cannot_open(self.path, error) from error
         raise DefinitionError(
             f"{self.path} holds something other than this read model, and was left as it is. Give "
             "each read model a file of its own."
         )
+
+    def _read_bookmark(self) -> Bookmark:
+        [(text,)] = self._connection.execute(f"SELECT json FROM {_TABLE}")
+        if msgspec.json.decode(text)["format"] > _FORMAT:
+            raise StoreError(f"{self.path} was written by a newer wow. Upgrade wow.")
+        return msgspec.json.decode(text, type=Bookmark)
 
     def _transact(self, function: Callable[["Database"], T], bookmark: Bookmark | None) -> T:
         connection = self._connection
@@ -128,7 +133,7 @@ async def open_model_file(
 def _connect(path: Path, read_only: bool) -> "Database":
     from sqlite_utils import Database  # It is slow to import, and only read models need it.
 
-    pragmas = ["journal_mode = WAL", "synchronous = FULL", "fullfsync = ON", "secure_delete = ON"]
+    pragmas = ["synchronous = FULL", "fullfsync = ON", "secure_delete = ON"]
     try:
         connection = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
         try:
@@ -139,7 +144,11 @@ def _connect(path: Path, read_only: bool) -> "Database":
             connection.close()
             raise
     except sqlite3.Error as error:
-        raise StoreError(f"the read model's file {path} cannot be opened: {error}.") from error
+        raise _cannot_open(path, error) from error
+
+
+def _cannot_open(path: Path, error: sqlite3.Error) -> StoreError:
+    return StoreError(f"the read model's file {path} cannot be opened: {error}.")
 
 
 def _delete(path: Path) -> None:

@@ -77,7 +77,7 @@ class ReadModel(Subscription):
         open_file = partial(open_model_file, recipe.path, inline=deployment.kernel.clock.is_mock)
         owner = f"{deployment.number}/{self.name}"
         async with open_file() as file:
-            await file.bookmark(owner)  # A file that is refused must leave no consumer behind.
+            await file.claim(owner)  # A file that is refused must leave no consumer behind.
             async with opening as reader, open_file(read_only=True) as self._view:
                 self._projection = Projection(reader, file, recipe, owner)
                 await self._projection.find_place()
@@ -95,7 +95,7 @@ class Projection:
 
     async def find_place(self) -> None:
         reader, readers = self.reader, self.reader.kernel.readers
-        found = await self._file.bookmark(self._owner)
+        found = await self._file.claim(self._owner)
         if found is None:
             await readers.start_over(reader, self._recipe.start)
             await self._file.write(self._recipe.setup, self._bookmark(reader.position))
@@ -132,6 +132,7 @@ class Projection:
             async with kernel.readers.lock:
                 await kernel.readers.check_whole(reader.deployment, reader.registration.topic)
             async with open_model_file(path, inline=kernel.clock.is_mock, scratch=True) as new:
+                await new.claim(self._owner)
                 await new.write(self._recipe.setup, self._bookmark(0))
                 position = await self._catch_up(new, 0)
                 async with self._writing:

@@ -84,7 +84,8 @@ class Reader:
         self.partitions = partitions  # those asked for
         self._assigned = assigned  # those of them that are this node's
         self._share = share
-        self._is_placed = True
+        self._is_current = True  # It has dealt with the last change of its share,
+        self._is_placed = True  # and has read the cursor of its partitions.
         self.is_open = True
         self.handles_parked_ids = False
         self.has_resumed_ids = False
@@ -136,7 +137,7 @@ class Reader:
         await trio.lowlevel.checkpoint()
         while True:
             self.check_open()
-            if self._share.has_changed or not self._is_placed:
+            if self._share.has_changed or not self._is_current:
                 await self._follow_share()
             elif self._assigned and (committer.position > self.position or self.has_resumed_ids):
                 return
@@ -168,28 +169,35 @@ class Reader:
         return Batch(self, records, page.positions, stretch.erased, page.through)
 
     async def ack(
-        self,
-        position: int,
-        rows: Sequence[RowWrite] = (),
-        releases: Sequence[tuple[RequestKey, float]] = (),
+        self, position: int, rows: Sequence[RowWrite] = (), spent: Sequence[RequestKey] = ()
     ) -> None:
-        """Commit the cursor, and with it whatever else came of handling the records."""
+        """Commit the cursor, with other rows, and let the `spent` receipts expire as others do."""
         await trio.lowlevel.checkpoint_if_cancelled()
         self.check_open()
         self.acked = max(self.acked, position)
         rows = [self.rows.to_mark(Mark(self.acked, self._mask)), *rows]
+        expires = self.kernel.clock.seconds() + self.kernel.options.keep_receipts
+        releases = [(request, expires) for request in spent]
         letter = Letter(None, change=Change(0, "", self._share.lease, rows=rows, releases=releases))
         self.kernel.committer.stage(letter)
         await letter.wait()
         self.kernel.readers.announce()
 
     async def _follow_share(self) -> None:
-        assigned = await self._share.accept()
-        if assigned is not None:
+        """If this is cancelled or fails, the next call does what is left."""
+        storage = self.kernel.storage
+        self._is_current = False
+        if self._share.has_changed and (assigned := await self._share.accept()) is not None:
             self._assigned, self._is_placed = assigned, False
             self.cursor = Cursor([], self.kernel.options.partitions)  # Older batches are void.
-            self.start_from(await self.kernel.readers.take_cursor(self.rows, assigned))
+        # A node that was taken for dead did not count as reading.
+        if await storage.read(self.rows.registration, storage.store) != self.registration:
+            self.is_open = False
+            raise ClosedError(f"{self} was reset or removed by another node. Start it again.")
+        if not self._is_placed:
+            self.start_from(await self.kernel.readers.take_cursor(self.rows, self._assigned))
             self._is_placed, self.has_resumed_ids = True, self.handles_parked_ids
+        self._is_current = True
 
     def _is_news(self, id: str, position: int) -> bool:
         return self.owns(id) and not self.cursor.has_passed(id, position)

@@ -15,7 +15,7 @@ from ..._limits import check_count, encode_name
 from ..._model.program import Aggregate
 from ..._stores.protocol import Role
 from ..cluster.solo import Mutex, Share
-from .cursors import ConsumerRows, Cursor, Kind, Mark, Registration, pruned_key, resumed
+from .cursors import ConsumerRows, Cursor, Kind, Mark, Registration, is_pruned, resumed
 from .reader import Reader
 
 if TYPE_CHECKING:
@@ -191,9 +191,8 @@ class Readers:
         return registration
 
     async def _is_pruned(self, deployment: "Deployment", topic: str | None) -> bool:
-        if topic is None:
-            return False
-        return await self._kernel.storage.get(*pruned_key(deployment.number, topic)) is not None
+        storage = self._kernel.storage
+        return await storage.read(is_pruned, storage.store, deployment.number, topic)
 
     async def _register(
         self, rows: ConsumerRows, registration: Registration, start: Start
@@ -203,10 +202,9 @@ class Readers:
         await kernel.cluster.catch_up()
         position = 0 if start == "beginning" else kernel.committer.position
         await kernel.committer.flush()  # An earlier reader's last ack may be on its way.
-        old = await kernel.storage.read(rows.to_remove, kernel.storage.store)
-        await kernel.committer.write(
-            old + rows.to_register(registration, position), self.lock.lease
-        )
+        storage = kernel.storage
+        afresh = await storage.read(rows.to_start_afresh, storage.store, registration, position)
+        await kernel.committer.write(afresh, self.lock.lease)
         self.announce()
         return registration, Cursor([Mark(position)], kernel.options.partitions)
 

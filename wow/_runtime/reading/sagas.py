@@ -2,7 +2,7 @@
 
 A command's idempotency key is made of the saga's life, the record's id and version, how often that
 id has been erased, and the command's place among the record's. It holds no name and no position, so
-it outlasts a rename or an export. Its receipt is kept until the cursor has passed the record.
+it outlasts a rename or an export. Its receipt is kept until the record has been passed.
 """
 
 import logging
@@ -20,9 +20,8 @@ from ..._model import answers
 from ..._model.faults import invalid
 from ..._model.program import Aggregate, Entity
 from ..._model.records import Recorded
-from ..._stores.protocol import RequestKey
 from ..letter import Letter
-from .handling import Turn
+from .crew import Turn
 from .reader import Batch, Reader
 
 if TYPE_CHECKING:
@@ -65,48 +64,49 @@ class Saga:
         )
         lives = {id: before + erasures[id] for id, before in zip(ids, counts, strict=True)}
 
-        async def handle(record: Recorded[Any]) -> None:
-            origin = f"{digests[record.id]}:{lives[record.id]}:{record.version}"
-            requests = await self._act(reader, record, origin)
-            expires = kernel.clock.seconds() + kernel.options.keep_receipts
-            turn.releases.extend((request, expires) for request in requests)
-
         rows = [reader.rows.to_count_erasures(digests[id], lives[id]) for id in erasures]
+
+        async def handle(record: Recorded[Any]) -> None:
+            commands = _commands(self.plan(record))
+            if not commands:
+                await trio.lowlevel.checkpoint()
+            for number, command in enumerate(commands):
+                if (rejection := await send(record, command, f"{number}")) is None:
+                    continue
+                if self.compensate is None:
+                    raise rejection
+                remedies = _commands(self.compensate(record, command, rejection))
+                for step, remedy in enumerate(remedies):
+                    if (rejection := await send(record, remedy, f"{number}.{step}")) is not None:
+                        raise rejection
+            turn.spent.extend(turn.needed.pop(record.id, ()))
+
+        async def send(record: Recorded[Any], command: Command, place: str) -> Rejected | None:
+            name = command.program.name
+            receiver = kernel.deployment_named(name) or await _deployed(reader, name)
+            id = receiver.check_id(command.id)
+            key = _digest(f"{digests[record.id]}:{lives[record.id]}:{record.version}", place)
+            request = receiver.number, id, answers.delivery_key(key)
+            turn.needed.setdefault(record.id, {})[request] = None
+            return await _deliver(reader, record, receiver, command, key)
+
         turn = Turn(handle, hopeless=(Rejected,), rows=rows)
         return turn
 
-    async def _act(self, reader: Reader, record: Recorded[Any], origin: str) -> list[RequestKey]:
-        requests: list[RequestKey] = []
 
-        async def send(command: Command, place: str) -> Rejected | None:
-            receiver = await _deployment_of(reader, command)
-            key = _digest(origin, place)
-            requests.append((receiver.number, command.id, answers.delivery_key(key)))
-            return await _deliver(reader, record, receiver, command, key)
-
-        for number, command in enumerate(_commands(self.plan(record))):
-            rejection = await send(command, f"{number}")
-            if rejection is None:
-                continue
-            if self.compensate is None:
-                raise rejection
-            for step, remedy in enumerate(_commands(self.compensate(record, command, rejection))):
-                if (rejection := await send(remedy, f"{number}.{step}")) is not None:
-                    raise rejection
-        return requests
-
-
-def _commands(result: Iterable[Command]) -> list[Command]:
-    commands = list(result) if isinstance(result, Iterable) else [result]
-    if not isinstance(result, Iterable) or not all(isinstance(it, Command) for it in commands):
-        raise TypeError("a saga's functions must return a list of wow.Command. Return [] for none")
+def _commands(result: Any) -> list[Command]:
+    commands: list[Any] = list(result) if isinstance(result, (list, Iterable)) else [None]
+    for command in commands:
+        if not isinstance(command, Command):
+            raise TypeError(
+                "a saga's functions must return a list of wow.Command. Return [] for none"
+            )
     return commands
 
 
-async def _deployment_of(reader: Reader, command: Command) -> "Deployment":
-    kernel, name = reader.kernel, command.program.name
-    if kernel.deployment_named(name) is None:
-        logger.warning("%s is waiting for program %r to be deployed.", reader, name)
+async def _deployed(reader: Reader, name: str) -> "Deployment":
+    kernel = reader.kernel
+    logger.warning("%s is waiting for program %r to be deployed.", reader, name)
     while (receiver := kernel.deployment_named(name)) is None:
         await kernel.readers.news.wait()
     return receiver

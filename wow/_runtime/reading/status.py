@@ -9,7 +9,7 @@ import attrs
 from ..._stores.protocol import Store
 from ..layout import SETTINGS, Listing, Settings
 from ..names import read_names
-from .cursors import ConsumerRows, Cursor, Kind, read_space, registrations
+from .cursors import ConsumerRows, Cursor, Kind, Registration, read_space, registrations
 from .pages import entries, read_page
 
 _MAX_PAGE: Final = 1024
@@ -55,7 +55,35 @@ def list_consumers(store: Store, program: str | None = None) -> list[ConsumerSta
     ]
 
 
-def unread(
+@attrs.define
+class Backlog:
+    """The records of one id, or of all, up to a position."""
+
+    _store: Store
+    _listing: Listing
+    _partitions: int
+    _id: str | None
+    _end: int
+    # The record that was last found unread, which spares searching the log after each batch.
+    _next: tuple[str, int] | None = None
+
+    def look(self, rows: ConsumerRows, registration: Registration) -> tuple[bool, str | None]:
+        """Whether a consumer has handled them all, and an id that it has parked among them."""
+        store, listing, id, end = self._store, self._listing, self._id, self._end
+        # The cursor is read first: an id is parked by the commit that passes it.
+        cursor = rows.cursor(store, self._partitions)
+        if parked := {id: it for id, it in rows.parked(store, id).items() if it.position <= end}:
+            return False, next((id for id, it in parked.items() if not it.resumed), None)
+        if id is not None and cursor.has_passed(id, end):
+            return True, None
+        if self._next is None or cursor.has_passed(*self._next):
+            logs = registration.log_in(listing), listing.erasures
+            unread = (it for log in logs for it in _unread(store, listing, log, cursor, end))
+            self._next = next((it for it in unread if id in (None, it[0])), None)
+        return self._next is None, None
+
+
+def _unread(
     store: Store, listing: Listing, log: int, cursor: Cursor, end: int
 ) -> Iterator[tuple[str, int]]:
     """The id and position of each record up to `end` that the cursor has not passed."""
@@ -74,7 +102,7 @@ def _statuses(
         cursor = rows.cursor(store, partitions)
         lag = sum(
             store.count_log(log, cursor.ceiling)
-            + sum(1 for _ in unread(store, listing, log, cursor, cursor.ceiling))
+            + sum(1 for _ in _unread(store, listing, log, cursor, cursor.ceiling))
             for log in (registration.log_in(listing), listing.erasures)
         )
         parked = tuple(

@@ -1,7 +1,6 @@
 """A consumer that the runtime runs, in a task that outlasts its failures."""
 
 import logging
-from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, Protocol
 
@@ -9,6 +8,7 @@ import attrs
 import trio
 
 from ..._limits import check_count, check_seconds
+from ..backoff import delay
 from .reader import Reader
 
 if TYPE_CHECKING:
@@ -40,9 +40,6 @@ class Retry:
         check_count("max_parked", self.max_parked, least=0)
         for name in ("backoff", "max_backoff", "time_limit"):
             check_seconds(name, getattr(self, name), zero=False)
-
-    def delay(self, failures: int) -> float:
-        return min(self.backoff * 2.0 ** min(failures - 1, 64), self.max_backoff)
 
 
 class Follower(Protocol):
@@ -78,7 +75,7 @@ class Subscription:
                 with self._scope:
                     async with opening as follower:
                         task_status.started()
-                        await self._follow(follower.reader, follower.take_turn, retry)
+                        await self._follow(follower, retry)
             finally:
                 self._stopped.set()
 
@@ -86,18 +83,18 @@ class Subscription:
             raise kernel.why_closed(f"consumer {self.name!r}")
         await kernel.services.start(run, name=f"wow consumer {self.name!r}")
 
-    async def _follow(
-        self, reader: Reader, take_turn: Callable[[], Awaitable[None]], retry: Retry
-    ) -> None:
-        failures = 0
-        while reader.kernel.is_open:
+    async def _follow(self, follower: Follower, retry: Retry) -> None:
+        reader, failures = follower.reader, 0
+        while reader.kernel.is_open and reader.is_open:
             try:
-                await take_turn()
+                await follower.take_turn()
                 failures, self.error = 0, None
             except Exception as error:
                 failures, self.error = failures + 1, error
-                if reader.kernel.is_open:
+                if not reader.is_open:
+                    logger.error("%s has stopped. See its `error`.", reader)
+                elif reader.kernel.is_open:
                     # The exception's text may hold a payload, so it is not logged.
                     problem = "%s is held up by %s, and will try again. See its `error`."
                     logger.error(problem, reader, type(error).__name__)
-                    await trio.sleep(retry.delay(failures))
+                    await trio.sleep(delay(retry, failures))
