@@ -2,7 +2,7 @@ import enum
 import uuid
 from datetime import UTC, datetime
 from decimal import Decimal
-from typing import Literal
+from typing import Generic, Literal, TypeVar
 
 import attrs
 import pytest
@@ -12,6 +12,7 @@ from versions import box, diary, frozen
 import wow
 from wow import Migration
 
+T = TypeVar("T")
 Paid = frozen("Paid", cents=int, note=(str, "none"))
 Refunded = frozen("Refunded", cents=int)
 
@@ -117,6 +118,32 @@ async def test_an_enum_whose_values_have_moved_is_refused(deployed, autojump_clo
     shifted = enum.Enum("Size", ["SMALL", "MEDIUM", "LARGE"])
     with pytest.raises(wow.DefinitionError, match=r"Chosen\.size is a Size, whose members"):
         await events_under(deployed, frozen("Chosen", size=shifted))
+
+
+async def test_an_event_that_is_itself_an_enum_cannot_have_its_values_moved(
+    deployed, autojump_clock
+):
+    size = enum.Enum("Size", ["SMALL", "LARGE"])
+    await store_events(deployed, size.LARGE, event_type=size)
+    with pytest.raises(wow.DefinitionError, match="members of Size have other values"):
+        await events_under(deployed, enum.Enum("Size", ["SMALL", "MEDIUM", "LARGE"]))
+
+
+@pytest.mark.parametrize("argument", [int, int | None])
+async def test_a_generic_class_is_held_to_the_same_rules(deployed, autojump_clock, argument):
+    def priced(kind):
+        @attrs.frozen
+        class Priced(Generic[T]):
+            item: T
+            price: kind
+
+        return Priced
+
+    old = priced(Decimal)
+    await store_events(deployed, old(1, Decimal("1.5")), event_type=old[int])
+    with pytest.raises(wow.DefinitionError, match=r"Priced\.price has changed"):
+        await events_under(deployed, priced(str)[argument])
+    assert await events_under(deployed, old[argument]) == [old(1, Decimal("1.5"))]
 
 
 async def test_a_literal_may_gain_values_but_not_lose_a_stored_one(deployed, autojump_clock):

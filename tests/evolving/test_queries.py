@@ -1,6 +1,7 @@
 import enum
 from datetime import UTC, date, datetime, timedelta, timezone
 from decimal import Decimal
+from functools import partial
 
 import pytest
 import trio
@@ -200,3 +201,38 @@ async def test_a_watch_ends_when_the_runtime_closes(deployed, autojump_clock):
     async with trio.open_nursery() as nursery, deployed(box(int)) as boxes:
         nursery.start_soon(watch, boxes)
         await trio.sleep(1)
+
+
+def scaled(factor, number):
+    return factor * number
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda factor: lambda number: factor * number,
+        lambda factor: lambda number, factor=factor: factor * number,
+        lambda factor: partial(scaled, factor),
+    ],
+)
+async def test_an_index_is_rebuilt_when_its_constant_changes(deployed, autojump_clock, make):
+    async with deployed(box(int, indexes={"taxed": make(1.5)})) as boxes:
+        await boxes.create("a", 10)
+    async with deployed(box(int, indexes={"taxed": make(2.5)})) as boxes:
+        assert await boxes.sum("taxed") == 25
+
+
+async def test_an_index_may_use_a_variable_that_is_assigned_later(deployed, autojump_clock):
+    program = box(int, indexes={"scaled": lambda number: factor * number})
+    factor = 2
+    async with deployed(program) as boxes:
+        await boxes.create("a", 10)
+        assert await boxes.sum("scaled") == 20
+
+
+def test_an_index_value_of_tuples_that_share_their_parts_is_refused_at_once():
+    value = ()
+    for _ in range(80):
+        value = value, value
+    with pytest.raises(wow.InvalidValueError, match="up to 1,024 bytes"):
+        sort_key(value)

@@ -33,9 +33,13 @@ class Drift:
         self.is_harmless = not migrations
         if change := self._type_change(old["$root"], new["$root"]):
             self._if_untagged = None if migrations else f"the value's type {change}"
+        for name in self._reinterpreted if not migrations else ():
+            self._note_if_present(name, "$value", f"the members of {name} have other values now")
         for name, shape in old.items():
             if name != "$root":
-                self._compare(_renamed(name, migrations), shape)
+                tag, bracket, arguments = name.partition("[")
+                tag = _renamed(tag, migrations)
+                self._compare(tag, shape, self._successor(tag, bracket + arguments))
 
     def harm(self, plain: Any) -> str | None:
         """How a migrated value, which still loads, would change its meaning."""
@@ -57,8 +61,21 @@ class Drift:
             next(filter(None, map(self._harm_within, plain)), None) if type(plain) is list else None
         )
 
-    def _compare(self, name: str, old: Any) -> None:
-        new = self._new.get(name)
+    def _note_if_present(self, name: str, field: str, harm: str) -> None:
+        self._if_present.setdefault(name, {})[field] = (
+            f"{harm}. Add a Migration that rewrites it, or that returns it as it is if its stored "
+            "form is still right"
+        )
+
+    def _successor(self, tag: str, arguments: str) -> Any:
+        """The new shape of a type. A generic class is stored without its arguments."""
+        if tag + arguments in self._new:
+            return self._new[tag + arguments]
+        self.is_harmless = False
+        namesakes = [shape for name, shape in self._new.items() if name.partition("[")[0] == tag]
+        return namesakes[0] if len(namesakes) == 1 else None
+
+    def _compare(self, name: str, old: Any, new: Any) -> None:
         if new is None or new["kind"] != old["kind"] or "fields" not in old:
             kept = (
                 new is not None
@@ -71,10 +88,7 @@ class Drift:
             before = old["fields"].get(field)
             change = before and self._type_change(before["type"], now["type"])
             if change and not self._migrated:
-                self._if_present.setdefault(name, {})[field] = (
-                    f"{name}.{field} {change}. Add a Migration that rewrites it, or that returns "
-                    "it as it is if its stored form is still right"
-                )
+                self._note_if_present(name, field, f"{name}.{field} {change}")
             if why := _default_change(before, now):
                 self.is_harmless = False
                 self._if_absent.setdefault(name, {})[field] = (

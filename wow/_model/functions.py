@@ -10,10 +10,15 @@ import sys
 import types
 import typing
 from collections.abc import Callable, Iterable
-from typing import Any
+from contextlib import suppress
+from datetime import date, timedelta
+from decimal import Decimal
+from typing import Any, Final
 
 from .._codec import scopes
 from .._errors import DefinitionError
+
+_CONSTANTS: Final = (str, bytes, int, float, Decimal, date, timedelta)
 
 
 def annotation(function: Callable[..., object], role: str, form: str, parameter: str) -> object:
@@ -76,9 +81,15 @@ def source_of(function: Callable[..., object]) -> str:
 
 def source_and_constants_of(function: Callable[..., object]) -> str:
     """`source_of`, for a function that may have been made by a factory."""
-    cells = getattr(_innermost(function), "__closure__", None) or ()
-    values = [cell.cell_contents for cell in cells]
-    return source_of(function) + repr([it for it in values if isinstance(it, str | bytes | int)])
+    inner, given = _innermost(function), inspect.unwrap(function)
+    values = [*(getattr(inner, "__defaults__", None) or ())]
+    values += (getattr(inner, "__kwdefaults__", None) or {}).values()
+    if isinstance(given, functools.partial):
+        values += [*given.args, *given.keywords.values()]
+    for cell in getattr(inner, "__closure__", None) or ():
+        with suppress(ValueError):  # Its variable has yet to be assigned.
+            values.append(cell.cell_contents)
+    return source_of(function) + repr([it for it in values if isinstance(it, _CONSTANTS)])
 
 
 def module_sources(classes: Iterable[type]) -> list[list[str]]:

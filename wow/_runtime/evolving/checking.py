@@ -1,8 +1,9 @@
 """Trying a program on everything that is stored for it, without deploying it or writing."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from datetime import UTC, datetime
-from typing import Any, Final, Literal
+from typing import Any, Final, Literal, NamedTuple
 
 import attrs
 
@@ -15,11 +16,12 @@ from ..._model.program import Aggregate, AnyProgram
 from ..._model.reconcile import BrokenRule, load_stored, reconcile
 from ..._model.records import open_events
 from ..._model.step import fold
-from ..._stores.protocol import Store
-from ..layout import Head, Spaces, decode_head, decode_snapshot, id_pages
+from ..._stores.protocol import Store, Stream
+from ..layout import Head, Snapshot, Spaces, decode_head, decode_snapshot, id_pages
 from ..names import Names, read_names
 from .fitting import Fitting
 
+_EVENTS_IN_A_FIRST_PAGE: Final = 64  # of each of a page of ids
 _EVENTS_IN_A_PAGE: Final = 4096
 
 
@@ -51,28 +53,47 @@ def check_program(
         failing.update(fresh)
         yield [Finding(id, "fails", f"{problem}.") for id, problem in sorted(fresh.items())]
 
-    spaces = Spaces(listing.number)
     for ids in id_pages(store, listing):
-        heads = store.get([(spaces.heads, id.encode()) for id in ids])
+        fitting_ids = [id for id in ids if id not in failing]
         yield [
             finding
-            for id, head in zip(ids, heads, strict=True)
-            if id not in failing
-            for finding in _check_id(store, program, names, id, decode_head(head) if head else None)
+            for it in _read(store, program, listing.number, fitting_ids)
+            for finding in _check_id(store, program, names, it)
         ]
 
 
-def _check_id(
-    store: Store, program: AnyProgram, names: Names, id: str, head: Head | None
-) -> Iterator[Finding]:
+class _Id(NamedTuple):
+    id: str
+    head: Head | None
+    snapshot: Snapshot | None
+    first_page: Stream
+
+
+def _read(store: Store, program: AnyProgram, number: int, ids: list[str]) -> Iterator[_Id]:
+    """With few calls, since each may be a round trip."""
+    spaces = Spaces(number)
+    heads = store.get([(spaces.heads, id.encode()) for id in ids])
+    snapshots: list[bytes | None] = [None] * len(ids)
+    streams = [Stream((), 0)] * len(ids)
+    if isinstance(program, Aggregate):
+        snapshots = store.get([(spaces.snapshots, id.encode()) for id in ids])
+        streams = store.streams([(number, id, 0, _EVENTS_IN_A_FIRST_PAGE) for id in ids])
+    for id, head, row, stream in zip(ids, heads, snapshots, streams, strict=True):
+        snapshot = decode_snapshot(row) if row else None
+        yield _Id(id, decode_head(head) if head else None, snapshot, stream)
+
+
+def _check_id(store: Store, program: AnyProgram, names: Names, stored: _Id) -> Iterator[Finding]:
+    id, head = stored.id, stored.head
     ledger = names.with_current_receivers(head.ledger) if head else Ledger("")
     try:
         if isinstance(program, Aggregate):
-            state, differs_at = _replay(store, program, names.programs[program.name].number, id)
+            number = names.programs[program.name].number
+            state, differs_at = _replay(store, program, number, stored)
             if differs_at is not None:
                 detail = f"Replaying its first {differs_at:,} events now gives another state."
                 yield Finding(id, "snapshot differs", detail)
-        elif head is not None:
+        elif head is not None and head.version:
             state = load_stored(program.states, head.state, head.schema)
         else:
             return  # It has just been erased.
@@ -100,24 +121,21 @@ def _work_changes(before: Ledger, after: Ledger) -> list[str]:
 
 
 def _replay(
-    store: Store, program: Aggregate[Any, Any, Any], number: int, id: str
+    store: Store, program: Aggregate[Any, Any, Any], number: int, stored: _Id
 ) -> tuple[Any, int | None]:
     """The state from the events alone, and the version of a snapshot that disagrees with them."""
-    [row] = store.get([(Spaces(number).snapshots, id.encode())])
-    snapshot = decode_snapshot(row) if row else None
+    id, _, snapshot, page = stored
     state, version, differs_at = program.initial, 0, None
-    while True:
-        limit = _EVENTS_IN_A_PAGE
-        if snapshot is not None and version < snapshot.version:
-            limit = min(limit, snapshot.version - version)
-        [stream] = store.streams([(number, id, version, limit)])
-        if not stream.bodies:
-            return state, differs_at
-        state = fold(program, id, state, open_events(program.events, stream.bodies))
-        version += len(stream.bodies)
-        if snapshot is not None and version == snapshot.version:
-            try:
+    while page.bodies:
+        events = open_events(program.events, page.bodies)
+        if snapshot is not None and 0 < (cut := snapshot.version - version) <= len(events):
+            state, events = fold(program, id, state, events[:cut]), events[cut:]
+            with suppress(InvalidValueError):  # A state of another shape cannot be compared.
                 if load_stored(program.states, snapshot.state, snapshot.schema) != state:
-                    differs_at = version
-            except InvalidValueError:
-                pass  # The state has another shape now, so there is nothing to compare.
+                    differs_at = snapshot.version
+        state = fold(program, id, state, events)
+        version += len(page.bodies)
+        if version >= page.length:
+            break
+        [page] = store.streams([(number, id, version, _EVENTS_IN_A_PAGE)])
+    return state, differs_at
