@@ -107,6 +107,16 @@ async def test_every_pipelined_request_is_answered_although_the_client_has_stopp
         assert await peer.stream.receive_some() == b""
 
 
+async def test_cold_gets_that_arrive_together_are_loaded_together(monkeypatch):
+    async with serving() as (handle, server), connected(server) as peer:
+        store, loads = handle._deployment.kernel.storage.store, []
+        streams = store.streams
+        monkeypatch.setattr(store, "streams", lambda it: loads.append(it) or streams(it))
+        await peer.send(b"".join(request(n, get(f"cold-{n}")) for n in range(100)))
+        assert {(await peer.frame())[2]["error"] for _ in range(100)} == {"unknown_key"}
+    assert 1 <= len(loads) <= 3
+
+
 async def test_a_get_does_not_wait_for_a_busy_lane():
     async with (
         serving(slow_account) as (handle, server),
@@ -215,6 +225,8 @@ async def test_a_closed_runtime_is_reported_and_not_read_from_memory():
     async with wow.query.open_server([handle], port=0) as server, connected(server) as peer:
         for op in ("get", "history", "watch"):
             assert (await peer.ask(get(op=op)))[2]["error"] == "closed"
+        many = {"op": "get_many", "program": "account", "ids": ["a-1"]}
+        assert (await peer.ask(many))[2].get("error") == "closed"
 
 
 @pytest.mark.parametrize(

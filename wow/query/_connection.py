@@ -152,7 +152,10 @@ class Connection:
         operation = OPERATIONS[type(request)]
         if operation.needs_operator and self._role is not Role.OPERATOR:
             raise RequestError("forbidden", "This action needs the operator's token.")
-        await self._slots.acquire()
+        try:
+            self._slots.acquire_nowait()  # Requests that start in one turn share their loads.
+        except trio.WouldBlock:
+            await self._slots.acquire()
         self._tasks.start_soon(self._perform, number, began, exposure, request, operation)
 
     async def _perform(

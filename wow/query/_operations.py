@@ -13,7 +13,7 @@ import attrs
 import msgspec
 
 from .._codec import load_any
-from .._errors import InvalidValueError, NotFound
+from .._errors import ClosedError, InvalidValueError, NotFound
 from .._model.ledger import Standing
 from .._model.program import Aggregate
 from .._model.records import Recorded
@@ -49,6 +49,8 @@ async def _get(exposure: Exposure, request: requests.Get) -> Standing:
 
 
 async def _get_many(exposure: Exposure, request: requests.GetMany) -> list[Standing]:
+    if exposure.deployment.kernel.closed:
+        raise ClosedError
     return await exposure.deployment.standings([exposure.check_id(id) for id in request.ids])
 
 
