@@ -1,5 +1,10 @@
 import io
+import os
+import signal
+import socket
 import ssl
+import subprocess
+import sys
 from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
@@ -161,3 +166,20 @@ async def test_a_running_store_is_not_changed_behind_its_application(cli, store)
             ran = await trio.to_thread.run_sync(partial(cli, command, store, *rest))
             assert ran.code == 6
             assert "wow://HOST:PORT" in ran.err
+
+
+def test_a_command_that_is_terminated_as_it_waits_prints_no_traceback():
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        silent.settimeout(60)
+        address = f"wow://127.0.0.1:{silent.getsockname()[1]}"
+        command, env = (
+            [sys.executable, "-m", "wow", "health", address],
+            {"WOW_OPERATOR_TOKEN": TOKEN},
+        )
+        with (
+            subprocess.Popen(command, env=os.environ | env, stderr=subprocess.PIPE) as child,
+            silent.accept()[0] as connection,
+        ):
+            connection.recv(1)
+            child.terminate()
+            assert (child.stderr.read(), child.wait()) == (b"", -signal.SIGTERM)

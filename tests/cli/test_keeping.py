@@ -153,6 +153,17 @@ def test_an_import_that_is_killed_leaves_no_store(cli, export, location):
     assert cli("import", location, "all.jsonl").code == 0
 
 
+def test_an_import_that_is_terminated_leaves_no_scratch_files(cli, export):
+    command = [sys.executable, "-m", "wow", "import", "new.db", "-"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE) as child:
+        child.stdin.write(export.partition(b"\n")[0] + b"\n" * 200_000)  # more than a pipe holds
+        child.stdin.flush()
+        assert list(Path().glob("*.partial"))
+        child.terminate()
+        assert child.wait() == 130
+    assert not [*Path().glob("*.partial"), *Path().glob("new.db*")]
+
+
 def test_import_warns_of_a_read_model_that_cannot_be_rebuilt(cli, file_store):
     async def add_model():
         async with wow.open_runtime(file_store, **market.OPTIONS) as runtime:

@@ -52,5 +52,8 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def main() -> NoReturn:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that scratch files are removed
-    sys.exit(run(sys.argv[1:]))
+    arguments = sys.argv[1:]
+    # These have scratch files to remove. Others run Trio, which an exception must not interrupt.
+    if any(arguments[:1] == [command.name] for command in keeping.COMMANDS):
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+    sys.exit(run(arguments))

@@ -251,6 +251,7 @@ def consumers(store: str, program: str | None, screen: Screen) -> None:
     screen.listing(statuses, consumer_row, empty="There are no consumers.")
     parked: list[dict[str, Cell]] = [
         {
+            "program": status.program,
             "consumer": status.name,
             "id": it.id,
             "version": it.version,
