@@ -74,6 +74,13 @@ async def test_a_forwarded_command_is_answered_as_a_local_one_is(pair):
         assert (record.request_id, record.sender) == ("r", "ann")
 
 
+async def test_a_forwarded_command_may_have_numbers_past_64_bits(pair):
+    async with pair() as (here, _, id):
+        assert (await here.send(id, Deposit(1), request_id="r", keep_receipt=10**30)).version == 1
+        with pytest.raises(wow.VersionConflict):
+            await here.send(id, Deposit(1), expected_version=10**30)
+
+
 async def test_a_read_on_either_node_sees_every_answered_write(pair):
     async with pair() as (here, there, id):
         for cents in range(1, 20):

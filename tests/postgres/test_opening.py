@@ -109,6 +109,7 @@ def test_a_read_only_store_creates_and_writes_nothing(new_url):
     [
         "UPDATE {}.records SET body = '[9]' WHERE version = 2",
         "DELETE FROM {}.records WHERE version = 2",
+        "DELETE FROM {}.records WHERE version = 1",
         "UPDATE {}.receipts SET body = '[9]'",
         "UPDATE {}.rows SET value = '9'",
     ],

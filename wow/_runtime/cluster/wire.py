@@ -75,7 +75,7 @@ def encode_message(deployment: "Deployment", id: str, letter: Letter) -> bytes:
             letter.request_id,
             letter.sender,
             letter.correlation_id,
-            letter.keep_receipt,
+            float(letter.keep_receipt),
             letter.expected_version and min(letter.expected_version, 1 << 62),
             letter.causation_id,
             letter.from_work,

@@ -29,7 +29,8 @@ _FIRST_BACKOFF_SECONDS: Final = 0.02
 _MAX_BACKOFF_SECONDS: Final = 1.0
 
 # Every statement is meant to probe an index. Left to choose while the tables are still small, the
-# planner would settle on scanning them, and keep that plan as they grow.
+# planner would settle on scanning them, and keep that plan as they grow. With the default
+# compression, a large state would cost the server four times what it does with LZ4.
 _SET_UP: Final = """
     SELECT pid, backend_start::text,
         set_config('search_path', quote_ident(%s) || ', pg_temp', false),
@@ -41,7 +42,9 @@ _SET_UP: Final = """
         set_config('enable_bitmapscan', 'off', false),
         set_config('enable_hashjoin', 'off', false),
         set_config('enable_mergejoin', 'off', false),
-        set_config('jit', 'off', false)
+        set_config('jit', 'off', false),
+        (SELECT set_config(name, 'lz4', false) FROM pg_settings
+            WHERE name = 'default_toast_compression' AND 'lz4' = ANY (enumvals))
     FROM pg_stat_get_activity(pg_backend_pid())
 """
 _END_PROCESS: Final = """

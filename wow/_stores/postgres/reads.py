@@ -101,6 +101,12 @@ _ALL_RECEIPTS: Final = f"""
     WHERE (owner_hash, request_hash) > (%s, %s) ORDER BY owner_hash, request_hash
     FETCH FIRST (%s) ROWS WITH TIES
 """
+_GAP: Final = """
+    SELECT id, version - 1 FROM records AS r
+    WHERE log = %s AND position > %s AND position <= %s AND version > 1 AND NOT EXISTS (
+        SELECT FROM records WHERE id = r.id AND log = r.log AND version = r.version - 1 OFFSET 0
+    ) LIMIT 1
+"""
 _NEXT_LOG: Final = "SELECT min(log) FROM records WHERE log > %s"
 
 
@@ -187,8 +193,10 @@ class Reads:
         while (log := self._read(_NEXT_LOG, log)[0][0]) is not None:
             after = 0
             while (page := self.read_log(log, after, _MAX_PAGE)).positions:
+                for id, version in self._read(_GAP, log, after, page.through):
+                    missing = f"event {version} of {id.decode()!r} in log {log} is missing"
+                    raise self._server.damaged(missing)
                 after = page.through
-            self._verify_streams(log)
         for space in self.spaces():
             start = b""
             while rows := self.scan(space, start, None, _MAX_PAGE):
@@ -200,20 +208,6 @@ class Reads:
     def close(self) -> None:
         for link in self._idle:
             link.close()
-
-    def _verify_streams(self, log: int) -> None:
-        """Reading a stream in order notices an event that is missing from it."""
-        last = ""
-        while ids := self.stream_ids(log, last, 256):
-            last, ranges = ids[-1], [(log, id, 0, 256) for id in ids]
-            while ranges:
-                ranges = [
-                    (log, id, after + len(page.bodies), limit)
-                    for (_, id, after, limit), page in zip(
-                        ranges, self.streams(ranges), strict=True
-                    )
-                    if after + len(page.bodies) < page.length
-                ]
 
     def _read(self, query: str, *arguments: object) -> list[Row]:
         link = Link(self._server)
