@@ -17,8 +17,9 @@ T = TypeVar("T")
 Job: TypeAlias = Callable[[], Awaitable[Any]]
 Run: TypeAlias = Callable[[Job], Awaitable[Any]]
 
-RUN_ON_HOST: Final[RunVar[Run]] = RunVar("wow_run_on_host")  # for all of a hosted Trio thread
-_RUN_ON_LOOP: Final[ContextVar[Run]] = ContextVar("wow_run_on_loop")  # inside `open_loop`
+# A host's loop serves its whole Trio thread, and trio-asyncio's only the tasks inside `open_loop`.
+RUN_ON_HOST: Final[RunVar[Run | None]] = RunVar("wow_run_on_host", None)
+_RUN_ON_LOOP: Final[ContextVar[Run]] = ContextVar("wow_run_on_loop")
 TRIO_FUNCTIONS: Final[WeakSet[Callable[..., object]]] = WeakSet()  # made by from_asyncio
 
 
@@ -42,7 +43,7 @@ def from_asyncio(function: Callable[P, Awaitable[T]]) -> Callable[P, Coroutine[A
 async def call_on_loop(
     function: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs
 ) -> T:
-    run = RUN_ON_HOST.get(None) or _RUN_ON_LOOP.get(None)
+    run = RUN_ON_HOST.get() or _RUN_ON_LOOP.get(None)
     if run is None:
         raise RuntimeError(
             f"{function!r} needs an asyncio loop. Call it, or deploy the program that does, "

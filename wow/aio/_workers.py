@@ -71,7 +71,8 @@ class Workers:
         self._nursery.cancel_scope.cancel()
 
     async def _work(self, scope: trio.CancelScope) -> None:
-        task, error = current_task(), None
+        task = current_task()
+        error: BaseException | None = None
 
         def abort(_: object) -> Abort:
             del self._idle[task]
