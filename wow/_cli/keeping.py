@@ -18,7 +18,7 @@ from .._transfer.exporting import Counts, export_store
 from .._transfer.importing import import_store
 from .exits import Exit, Failure
 from .screen import Screen, json_option
-from .stores import find_program, location, reading, store_argument
+from .stores import check_format, find_program, location, reading, store_argument
 from .text import counted
 
 
@@ -106,11 +106,11 @@ def export(store: str, file: str, screen: Screen) -> None:
     if path is None and sys.stdout.isatty():
         raise Failure(Exit.REFUSED, "An export is not for a terminal. Pipe it, or name a file.")
     with (
-        reading(store),
         whole.new_file(path) if path else nullcontext(sys.stdout.buffer) as output,
         screen.progress("Exporting") as advance,
         whole.still_view(store, path and path.parent) as view,
     ):
+        check_format(view)
         counts = export_store(view, output, lambda counts: advance(0, _in_lines(counts)))
         output.flush()
     if path:

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from .._errors import NotFound, StoreLockedError
 from .._open import open_runtime
-from .._runtime.reading.cursors import ConsumerRows, Registration, pruned_key, resumed
+from .._runtime.reading.cursors import ConsumerRows, Registration, is_pruned, resumed
 from .._runtime.runtime import Runtime
 from .._stores.protocol import Change, RowWrite, Store
 from .._transfer.whole import sole_writer
@@ -67,12 +67,12 @@ class StoredConsumer:
 
     def reset(self, *, to_end: bool) -> None:
         store, rows, topic = self._store, self._rows, self._registration.topic
-        if not to_end and topic and store.get([pruned_key(self._number, topic)]) != [None]:
+        if not to_end and is_pruned(store, self._number, topic):
             problem = f"Topic {topic!r} has been pruned, so it has no beginning. Use --to end."
             raise Failure(Exit.REFUSED, problem)
         anew = replace(self._registration, life=token_hex(12))
         position = store.last_position() if to_end else 0
-        self._write(rows.to_remove(store) + rows.to_register(anew, position))
+        self._write(rows.to_start_afresh(store, anew, position))
 
     def remove(self) -> None:
         self._write(self._rows.to_remove(self._store))

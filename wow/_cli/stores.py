@@ -43,9 +43,13 @@ id_argument: Final = click.argument("id", type=name)
 def reading(location: str) -> Iterator[Store]:
     """It never creates a store, and takes no lock."""
     with closing(store_opener(location, read_only=True)()) as store:
-        if (settings := settings_of(store)) is not None and settings.format > FORMAT:
-            raise StoreError(f"The store has the newer format {settings.format}. Upgrade wow.")
+        check_format(store)
         yield store
+
+
+def check_format(store: Store) -> None:
+    if (settings := settings_of(store)) is not None and settings.format > FORMAT:
+        raise StoreError(f"The store has the newer format {settings.format}. Upgrade wow.")
 
 
 def settings_of(store: Store) -> Settings | None:

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from .._errors import StoreError
 from .._runtime.catalog import FORMAT
 from .._runtime.layout import PROGRAMS, SETTINGS, Listing, Settings, encode
-from .._runtime.reading.cursors import Mark, Parked, Registration, pruned_key
+from .._runtime.reading.cursors import Mark, Parked, Registration, is_pruned
 from .._stores import protocol
 from .._stores.protocol import MAX_KEY_BYTES, PAGE_BYTES, Change, RowKey, Store
 from .exporting import Counts
@@ -143,7 +143,7 @@ class _Importer:
         self._counts.stranded_read_models = [
             name
             for number, name, topic in self._read_models
-            if topic is not None and self._store.get([pruned_key(number, topic)]) != [None]
+            if is_pruned(self._store, number, topic)
         ]
         return self._counts
 
