@@ -361,6 +361,26 @@ async def test_a_node_passes_over_a_program_that_another_is_sweeping(node):
             await sweep(kernel)
 
 
+async def test_a_sweep_that_has_lost_its_lock_prunes_nothing(node, url, postgres, monkeypatch):
+    def cents(account: Account) -> int:
+        return account.cents
+
+    async with node(define(topics={"cents": cents}), drop_unread_topics=True) as here:
+        await here.send("a", Deposit(1))
+        kernel, log = here._deployment.kernel, here._deployment.listing.topics["cents"]
+        store, prune = kernel.storage.store, kernel.storage.store.prune
+
+        def prune_after_a_freeze(*arguments):
+            postgres.execute(f"DELETE FROM {url.rpartition('=')[2]}.leases WHERE program = 0")
+            prune(*arguments)
+            left.append(store.count_log(log, 0))
+
+        left = []
+        monkeypatch.setattr(store, "prune", prune_after_a_freeze)
+        await sweep(kernel)
+    assert left == [1]
+
+
 async def test_a_send_goes_on_once_its_receiver_on_another_node_is_resumed(pair):
     def init(to: str, ctx: wow.Context) -> str:
         return to
