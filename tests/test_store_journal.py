@@ -8,7 +8,7 @@ import test_store_model as model
 from hypothesis import strategies as st
 from hypothesis.stateful import initialize, invariant, rule
 
-from wow._stores.journal import JournalStore, blocks, locator, receipts, runs, table
+from wow._stores.journal import JournalStore, locator, log, receipts, runs, table, tail, volumes
 from wow_testing.disk import FakeDisk
 from wow_testing.store_contract import StoreContract
 
@@ -23,14 +23,21 @@ class TestJournalCheckpointingAtOnce(StoreContract):
         return JournalStore(location, tail_limit=3, segment_bytes=256 * 1024)
 
 
-# So small that a few changes fill many blocks, and each job takes many steps.
+# So small that a few changes fill many pages, and each job takes many steps.
 TINY = [
-    (blocks, "BLOCK_BYTES", 100),
-    (blocks, "_SORT_KEYS", 2),
+    (volumes, "USUAL_PAGE_BYTES", 40),
+    (volumes, "_LARGE_PAGE_BYTES", 80),
+    (volumes, "READ_BYTES", 200),
+    (volumes, "_RECORD_BYTES", 300),
+    (table, "_SORT_KEYS", 2),
     (locator, "_BLOCK_ENTRIES", 2),
+    (log, "_PAGE_RECORDS", 3),
+    (log, "_RECORDS_A_STEP", 16),
     (receipts, "_PAGE_RECEIPTS", 2),
-    (runs, "_BLOCK_KEYS", 2),
-    (runs, "_BLOCKS_A_HASH_BLOCK", 2),
+    (receipts, "_SAMPLING_STRIDE", 1),
+    (runs, "READ_BYTES", 20),
+    (runs, "_PAGE_KEYS", 2),
+    (tail, "_CHANGES_A_GROUP", 1),
     (table, "_PIECE_KEYS", 2),
     (table, "_WINDOW_KEYS", 4),
 ]

@@ -1,6 +1,6 @@
 """Gathering records into one write to a segment."""
 
-from ._directory import SLICE_BYTES
+from ._directory import SLICE_BYTES, ZEROS
 from ._disk import File
 from ._format import RECORD_HEADER_BYTES, Entry, Segment, checksum
 
@@ -23,7 +23,7 @@ class Appender:
     def append(self, kind: int, type: int, id: int, transaction: int, body: bytes) -> Entry:
         entry = Entry(self.segment, self.offset, len(body), kind, type, id)
         self._parts += self.segment.encode(entry, transaction, checksum(body)), body
-        self.offset += entry.size
+        self.offset += RECORD_HEADER_BYTES + len(body)
         return entry
 
     def flush(self) -> None:
@@ -38,5 +38,5 @@ class Appender:
         if start >= min(self.segment.size, self.offset + SLICE_BYTES // 2):
             return False
         self._filled = min(start + SLICE_BYTES, self.segment.size)
-        self.file.write(start, bytes(self._filled - start))
+        self.file.write(start, ZEROS[: self._filled - start])
         return True

@@ -8,11 +8,12 @@ from typing import Literal, TypeVar
 
 import msgspec
 
-from .._errors import ClosedError, CorruptStoreError, StoreError, StoreLockedError
+from .._errors import CorruptStoreError, StoreError, StoreLockedError
 from ._directory import Directory, explaining
 from ._disk import Disk, RealDisk, await_writes
 from ._format import ADD, COMMIT, DELETE, PREPARE, RECORD_HEADER_BYTES, ROLLBACK, UPDATE, Entry
 from ._index import Index, Undecided
+from ._joined import Joined
 from ._options import Options, check_range
 from ._recovery import recover
 from ._snapshot import Snapshot
@@ -74,11 +75,11 @@ class BlockingJournal:
     ) -> None:
         self.path = Path(directory).absolute()
         self.options = options or Options()
+        self.max_body_bytes = self.options.max_body_bytes
         self.failure: StoreError | None = None  # what stopped it
         self._directory = Directory(disk or RealDisk(), self.path, self.options)
         self._index = Index(self.options.replaceable)
         self._writer: Writer | None = None
-        self._is_closed = False
         with explaining(self.path), ExitStack() as resources:
             resources.callback(self._directory.close)
             self._open(read_only, resources)
@@ -136,12 +137,8 @@ class BlockingJournal:
         extra = self._directory.read_body(entries[-1]) if is_prepared else None
         return FoundTransaction(number, records, extra)
 
-    def _check_open(self) -> None:
-        if self._is_closed:
-            raise ClosedError(f"{self.path} is closed.")
-
     def _write(self, action: Callable[..., T], *arguments: object) -> T:
-        self._check_open()
+        self._directory.check_open()
         if self._writer is None:
             raise StoreError(f"{self.path} takes no writes: it was opened read-only.")
         if self.failure is not None:
@@ -162,9 +159,9 @@ class BlockingJournal:
         check_range("type", type, 0, 255)
         if not isinstance(body, bytes):
             raise TypeError(f"body must be bytes, got {body.__class__.__name__}")
-        if len(body) > self.options.max_body_bytes:
+        if len(body) > self.max_body_bytes:
             raise ValueError(
-                f"a body may have {self.options.max_body_bytes:,} bytes, and this has "
+                f"a body may have {self.max_body_bytes:,} bytes, and this has "
                 f"{len(body):,}. Split it, or raise segment_bytes."
             )
         self._write(Writer.append, kind, type, id, transaction, body)
@@ -262,7 +259,7 @@ class BlockingJournal:
             self._writer.pauses -= 1
 
     def _record(self, entry: Entry, with_body: bool) -> Record:
-        self._check_open()
+        self._directory.check_open()
         body = None
         if with_body:
             if entry.offset >= entry.segment.end:
@@ -281,6 +278,10 @@ class BlockingJournal:
     def read(self, id: int) -> list[Record]:
         """The record's add and then its updates, or nothing."""
         return [self._record(entry, True) for entry in self._index.records.get(id, ())]
+
+    def joined(self, id: int) -> Joined:
+        """What `read` gives, to be read in part. It must be flushed by then."""
+        return Joined(self._directory, id, self._index.records.get(id, []))
 
     def load(self, *, bodies: bool = True) -> Iterator[Record]:
         """The adds and updates in the order committed, but for any deleted before their turn."""
@@ -311,9 +312,8 @@ class BlockingJournal:
     def close(self) -> None:
         """Flush, unless the journal has failed, and release the files and the lock."""
         try:
-            if self._writer is not None and self.failure is None and not self._is_closed:
+            if self._writer is not None and self.failure is None and not self._directory.is_closed:
                 self.flush()
                 self._write(Writer.advance_mark)
         finally:
-            self._is_closed = True
             self._resources.close()

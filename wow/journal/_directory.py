@@ -8,7 +8,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Final
 
-from .._errors import CorruptStoreError, StoreError
+from .._errors import ClosedError, CorruptStoreError, StoreError
 from ._disk import Disk, File
 from ._format import (
     CONTROL_HEAD_BYTES,
@@ -27,7 +27,8 @@ from ._options import Options
 logger: Final = logging.getLogger("wow.journal")
 
 SLICE_BYTES: Final = 512 * 1024
-_OPEN_FILES: Final = 32
+ZEROS: Final = bytes(SLICE_BYTES)  # fresh ones would cost a page fault for every 4 KiB
+_OPEN_FILES: Final = 128
 _ATTIC_FILES: Final = 4
 _OURS: Final = re.compile(r"lock|mark|control(\.new)?|\d{12}\.(segment|spare|torn)|\..*")
 
@@ -53,8 +54,13 @@ class Directory:
         self.control = Control(options.user_version, b"")
         self.segments: list[Segment] = []  # in the order of replay; the last takes the appends
         self.spares: dict[Path, int] = {}  # how much of each is known to hold zeros
+        self.is_closed = False
         self._loaded_head = b""
         self._readers: OrderedDict[Segment, File] = OrderedDict()
+
+    def check_open(self) -> None:
+        if self.is_closed:
+            raise ClosedError(f"{self.path} is closed.")
 
     def check_names(self) -> list[str]:
         names = [name for name in self.disk.names(self.path) if name != "lost+found"]
@@ -182,7 +188,7 @@ class Directory:
         path = path or self.path / f"{self._new_file_id():012}.spare"
         zeros = self.spares.get(path, 0)
         with closing(self.disk.open(path, "create" if is_new else "write")) as file:
-            file.write(zeros, bytes(count := min(SLICE_BYTES, size - zeros)))
+            file.write(zeros, ZEROS[: (count := min(SLICE_BYTES, size - zeros))])
         self.spares[path] = zeros + count
         return True
 
@@ -190,6 +196,7 @@ class Directory:
         if (file := self._readers.get(segment)) is not None:
             self._readers.move_to_end(segment)
             return file
+        self.check_open()
         if len(self._readers) == _OPEN_FILES:
             self._readers.popitem(last=False)[1].close()
         try:
@@ -207,5 +214,6 @@ class Directory:
         return body
 
     def close(self) -> None:
+        self.is_closed = True
         while self._readers:
             self._readers.popitem()[1].close()

@@ -3,9 +3,9 @@
 import struct
 from pathlib import Path
 from typing import Final
-from zlib import crc32
 
 import msgspec
+from xxhash import xxh3_64_intdigest
 
 from .._errors import CorruptStoreError, StoreError
 
@@ -25,17 +25,17 @@ _MARK: Final = struct.Struct(">8s16sQI")  # magic, identity, file id, end
 SEGMENT_HEADER_BYTES: Final = _SEGMENT.size + _CHECKSUM_BYTES
 RECORD_HEADER_BYTES: Final = _RECORD.size + _CHECKSUM_BYTES
 CONTROL_HEAD_BYTES: Final = _CONTROL.size  # each new control file differs in these
-# zlib lets go of the GIL for more than this, and a busy event loop is slow to give it back.
-_CHECKSUM_STRIDE: Final = 5120
+# xxhash lets go of the GIL for more than this, and a busy event loop is slow to give it back.
+_CHECKSUM_STRIDE: Final = 65_536
 
 
-def checksum(data: bytes, value: int = 0) -> int:
+def checksum(data: bytes, seed: int = 0) -> int:
     if len(data) <= _CHECKSUM_STRIDE:
-        return crc32(data, value)
+        return xxh3_64_intdigest(data, seed) & 0xFFFF_FFFF
     view = memoryview(data)
     for start in range(0, len(data), _CHECKSUM_STRIDE):
-        value = crc32(view[start : start + _CHECKSUM_STRIDE], value)
-    return value
+        seed = xxh3_64_intdigest(view[start : start + _CHECKSUM_STRIDE], seed)
+    return seed & 0xFFFF_FFFF
 
 
 def _seal(data: bytes, seed: int = 0) -> bytes:

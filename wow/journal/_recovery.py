@@ -13,7 +13,7 @@ from collections.abc import Iterator
 import msgspec
 
 from .._errors import CorruptStoreError
-from ._directory import SLICE_BYTES, Directory, logger
+from ._directory import SLICE_BYTES, ZEROS, Directory, logger
 from ._disk import File
 from ._format import (
     RECORD_HEADER_BYTES,
@@ -110,7 +110,7 @@ def _has_grown(segment: Segment, file: File) -> bool:
 def _without_trailing_zeros(file: File, start: int, stop: int) -> bytes:
     while stop > start:
         size = min(SLICE_BYTES, stop - start)
-        if file.read(stop - size, size) != bytes(size):
+        if file.read(stop - size, size) != ZEROS[:size]:
             break
         stop -= size
     return file.read(start, stop - start).rstrip(b"\0")

@@ -161,7 +161,7 @@ class Journal:
         self._one_at_a_time = trio.Lock()  # of backups and requested compactions
         self.prepared = self._core.prepared
         self.incomplete = self._core.incomplete
-        self.max_body_bytes = self._core.options.max_body_bytes
+        self.max_body_bytes = self._core.max_body_bytes
 
     async def add(self, id: int, type: int, body: bytes, *, sync: bool = True) -> None:
         await self._call(self._core.add, id, type, body, sync=sync)

@@ -6,13 +6,14 @@ from typing import Final
 
 from ._appender import Appender
 from ._compaction import compact, is_worth_compacting, reclaimable
-from ._directory import Directory
+from ._directory import SLICE_BYTES, Directory
 from ._format import Segment
 from ._index import Index
 from ._recovery import Tail, repair
 from ._summary import summarize
 
 _MARK_INTERVAL_SECONDS: Final = 1.0
+_STAGES: Final = 4  # how often upkeep looks while a slice of the segment fills
 _MAX_UNSYNCED_BYTES: Final = 4 * 1024 * 1024
 
 
@@ -24,6 +25,7 @@ class Writer:
         self._index = index
         self._compaction: Generator[None] | None = None
         self._surveyed: object = None
+        self._settled: object = None
         self.pauses = 0
         self.syncs = 0
         self.compactions = 0
@@ -108,10 +110,17 @@ class Writer:
     def maintain(self) -> bool:
         if self._directory.disk.seconds() >= self._mark_due:
             self.advance_mark()
-        appender = self._appender
-        is_half_full = 2 * appender.offset > appender.segment.size
+        appender, segment = self._appender, self._appender.segment
+        # This runs after every commit, and most of them change nothing that matters here.
+        progress = _STAGES * appender.offset // min(segment.size, SLICE_BYTES)
+        situation = segment, progress, self._marked, self._index.deleted, self.pauses
+        if situation == self._settled and self._compaction is None:
+            return False
+        is_half_full = 2 * appender.offset > segment.size
         filled = appender.fill_ahead() or self._directory.fill_spare(one_is_needed=is_half_full)
-        return (not self.pauses and self._free_space()) or filled
+        has_more = (not self.pauses and self._free_space()) or filled
+        self._settled = None if has_more else situation
+        return has_more
 
     def _free_space(self) -> bool:
         if self._compaction is not None:

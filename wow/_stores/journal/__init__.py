@@ -1,4 +1,4 @@
-"""The store on a journal: commits are appended as they come, and later folded into blocks."""
+"""The store on a journal: commits are appended as they come, and later folded into volumes."""
 
 from .store import JournalStore
 

@@ -1,80 +1,119 @@
 """From the hash of a receipt's key to the pages that may hold it.
 
-An entry is one integer, the hash above the page's id, since integers sort and merge many times
-faster than receipts do. In front of the entries stands a filter, which most new keys do not pass.
+An entry is one float, since nothing else in Python sorts and merges so fast. Its whole part is the
+hash, and its fraction the last 21 bits of the page's number. In front of the entries stands a
+filter, which most new keys do not pass.
 """
 
 import mmap
 from array import array
-from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Iterator
+from bisect import bisect_left, insort
+from collections.abc import Generator, Iterator, Sequence
 from functools import cached_property
-from itertools import combinations, cycle, islice
+from itertools import chain, repeat
+from math import floor
+from operator import add
 from typing import Final
-from zlib import crc32
 
 import msgspec
 
-from .blocks import Blocks, Job, merge_start, sort_in_steps
+from .filter import admit, filter_bytes, may_hold
+from .jobs import Job, merge_start
+from .volumes import Library, Volume, encode
 
-_PAGE_BITS: Final = 32
-_PAGE_MASK: Final = 2**_PAGE_BITS - 1
+_HASHES: Final = 2**32
+_CYCLE: Final = 2**21  # a run's pages lie closer together than this
 _BLOCK_ENTRIES: Final = 2048
-# A key sets three bits in one byte of the filter.
-_BITS: Final = bytes(islice(cycle(map(sum, combinations([1 << n for n in range(8)], 3))), 256))
-_FILTER_BYTES_A_KEY: Final = 4
 _FILTER_GROWTH: Final = 4
-
-_INTEGERS: Final = msgspec.msgpack.Decoder(list[int])
-_FENCES: Final = msgspec.msgpack.Decoder(tuple[list[int], list[int]])
+_ENTRIES: Final = msgspec.msgpack.Decoder(list[float])
 
 
-class Shelf(msgspec.Struct, array_like=True):
-    """A run of entries in order, as the manifest has it."""
+def _page(entry: float, last_page: int) -> int:
+    return last_page - (last_page - int(entry % 1 * _CYCLE)) % _CYCLE
 
-    id: int  # of its fences
-    count: int
-    first_page: int
-    last_page: int
+
+def _between(entries: Sequence[float], low: float, high: float) -> Sequence[float]:
+    start = bisect_left(entries, low)
+    if start == len(entries) or entries[start] >= high:
+        return ()
+    return entries[start : bisect_left(entries, high, start)]
+
+
+class Shelf(msgspec.Struct, array_like=True, gc=False):
+    """A run of entries, as the manifest has it."""
+
+    id: int = 0
+    count: int = 0
+    first_page: int = 0
+    last_page: int = 0
 
 
 class _Run:
-    def __init__(self, blocks: Blocks, shelf: Shelf) -> None:
-        self._blocks = blocks
+    """Entries in order, in blocks that stay in memory once they are read."""
+
+    def __init__(self, library: Library, shelf: Shelf) -> None:
+        self.volume = Volume(library, shelf.id)
         self.shelf = shelf
-        self.loaded: dict[int, array[int]] = {}
+        self.loaded: dict[int, array[float]] = {}
 
     @cached_property
-    def fences(self) -> tuple[list[int], list[int]]:
-        """The id and the last entry of each block."""
-        ids, lasts = self._blocks.read(self.shelf.id, _FENCES)
-        return ids, lasts
+    def lasts(self) -> list[float]:
+        """The last entry of each block."""
+        return _ENTRIES.decode(self.volume.last_page())
 
-    def block(self, id: int) -> "array[int]":
-        if id not in self.loaded:
-            self.loaded[id] = array("Q", self._blocks.read(id, _INTEGERS))
-        return self.loaded[id]
+    def block(self, place: int) -> "array[float]":
+        if place not in self.loaded:
+            self.loaded[place] = array("d", _ENTRIES.decode(self.volume.fetch(place)))
+        return self.loaded[place]
 
-    def between(self, low: int, high: int) -> list[int]:
-        """The entries with `low <= entry <= high`."""
-        ids, lasts = self.fences
-        entries: list[int] = []
-        for id in ids[bisect_left(lasts, low) : bisect_left(lasts, high) + 1]:
-            block = self.block(id)
-            entries += block[bisect_left(block, low) : bisect_right(block, high)]
+    def between(self, low: float, high: float) -> list[float]:
+        """The entries with `low <= hash < high`."""
+        lasts = self.lasts
+        entries: list[float] = []
+        for place in range(bisect_left(lasts, low), len(lasts)):
+            entries += _between(self.block(place), low, high)
+            if lasts[place] >= high:
+                break
         return entries
 
 
-def entries_for(keys: list[bytes], page: int) -> list[int]:
-    if page > _PAGE_MASK:
-        raise OverflowError(f"a store may write {_PAGE_MASK:,} blocks. Export it to a new one")
-    return [hash << _PAGE_BITS | page for hash in map(crc32, keys)]
+class _Notes:
+    """The entries since a checkpoint, sorted a piece at a time while they are still at hand."""
+
+    def __init__(self) -> None:
+        self.shelf = Shelf()
+        self.newest: dict[int, float] = {}  # the hashes and fractions that are in no piece yet
+        self.pieces: list[list[float]] = [[]]  # the last has what `newest` had to make room for
+
+    def add(self, hashes: list[int], page: int) -> None:
+        newest, shelf = self.newest, self.shelf
+        for hash in newest.keys() & hashes:
+            insort(self.pieces[-1], hash + newest[hash])
+        newest.update(zip(hashes, repeat(page % _CYCLE / _CYCLE)))
+        shelf.first_page, shelf.last_page = shelf.first_page or page, page
+        shelf.count += len(hashes)
+        if len(newest) >= _BLOCK_ENTRIES:
+            self.sort()
+
+    def sort(self) -> None:
+        self.pieces[-1] += map(add, self.newest.values(), self.newest)
+        self.pieces[-1].sort()
+        self.pieces.append([])
+        self.newest.clear()
+
+    def between(self, low: float, high: float) -> list[float]:
+        """Of the pieces alone."""
+        entries: list[float] = []
+        for piece in self.pieces:
+            entries += _between(piece, low, high)
+        return entries
 
 
 class Locator:
-    def __init__(self, blocks: Blocks, shelves: list[Shelf], least_capacity: int) -> None:
-        self._blocks = blocks
-        self._runs = [_Run(blocks, shelf) for shelf in shelves]  # oldest first
+    def __init__(self, library: Library, shelves: list[Shelf], least_capacity: int) -> None:
+        self._library = library
+        self._runs = [_Run(library, shelf) for shelf in shelves]  # oldest first
+        self._recent, self._frozen = _Notes(), _Notes()
         self._least_capacity = least_capacity
         self._filter: mmap.mmap | None = None  # until there is one, every key is a suspect
         self._next_filter: mmap.mmap | None = None
@@ -83,109 +122,108 @@ class Locator:
     def shelves(self) -> list[Shelf]:
         return [run.shelf for run in self._runs]
 
-    def pages(self, key: bytes, after: int) -> Iterator[int]:
-        """The pages past one that may hold the key, newest first."""
-        hash = crc32(key) << _PAGE_BITS
-        for run in reversed(self._runs):
-            if run.shelf.last_page <= after:
-                return
-            for entry in reversed(run.between(hash + after + 1, hash | _PAGE_MASK)):
-                yield entry & _PAGE_MASK
+    def _layers(self, after: int) -> list[_Notes | _Run]:
+        """Those with pages past one, newest first."""
+        layers: list[_Notes | _Run] = [self._recent, self._frozen, *reversed(self._runs)]
+        return [layer for layer in layers if layer.shelf.last_page > after]
 
-    def add(self, entries: list[int]) -> Job:
-        """The entries come in the order of their pages."""
-        in_order = yield from sort_in_steps(entries)
-        cuts = range(0, len(in_order), _BLOCK_ENTRIES)
-        windows = (in_order[cut : cut + _BLOCK_ENTRIES] for cut in cuts)
-        shelf = Shelf(0, 0, entries[0] & _PAGE_MASK, entries[-1] & _PAGE_MASK)
-        yield from self._write(shelf, windows, len(self._runs), [])
+    def pages(self, hash: int, after: int) -> Iterator[int]:
+        """The pages past one that may hold a key, newest first."""
+        recent = self._recent
+        if hash in recent.newest:
+            if (page := _page(recent.newest[hash], recent.shelf.last_page)) <= after:
+                return
+            yield page
+        low, high = float(hash), hash + 1.0  # a float compares slowly with an integer
+        for layer in self._layers(after):
+            if entries := layer.between(low, high):
+                pages = [_page(entry, layer.shelf.last_page) for entry in entries]
+                yield from sorted((page for page in pages if page > after), reverse=True)
+
+    def note(self, hashes: list[int], page: int) -> None:
+        self._recent.add(hashes, page)
+
+    def freeze(self) -> None:
+        self._recent.sort()
+        self._frozen, self._recent = self._recent, _Notes()
+
+    def flush(self) -> Job:
+        if self._frozen.shelf.count:
+            run = yield from self._merged([self._frozen], 0)
+            self._runs.append(run)
+            self._frozen = _Notes()
 
     def forget(self, last_page: int) -> None:
         """The pages up to this one are gone."""
         while self._runs and self._runs[0].shelf.last_page <= last_page:
-            self._discard(self._runs.pop(0))
-
-    def _discard(self, run: _Run) -> None:
-        self._blocks.garbage += run.shelf.id, *run.fences[0]
+            self._library.discard(self._runs.pop(0).shelf.id)
 
     def merge(self, first_page: int) -> Job | None:
         """The merge that is worth doing, if any. It leaves out the pages before the first."""
-        if (start := merge_start([run.shelf.count for run in self._runs])) is None:
-            return None
-        old = self._runs[start:]
-        # Hashes are spread evenly, so equal ranges of them make blocks of about equal size.
-        width = 2**64 * _BLOCK_ENTRIES // sum(run.shelf.count for run in old)
+        runs = [
+            it for it in self._runs if self._runs[-1].shelf.last_page - it.shelf.first_page < _CYCLE
+        ]
+        start = merge_start([run.shelf.count for run in runs])
+        return None if start is None else self._replace(runs[start:], first_page)
 
-        def window(low: int) -> list[int]:
-            entries = []
-            for run in old:
-                entries += run.between(low, low + width - 1)
-            if old[0].shelf.first_page < first_page:
-                entries = [it for it in entries if it & _PAGE_MASK >= first_page]
-            entries.sort()
-            return entries
-
-        shelf = Shelf(0, 0, max(first_page, old[0].shelf.first_page), old[-1].shelf.last_page)
-        return self._write(shelf, map(window, range(0, 2**64, width)), start, old)
-
-    def _write(
-        self, shelf: Shelf, windows: Iterable[list[int]], place: int, old: list[_Run]
-    ) -> Job:
-        run = _Run(self._blocks, shelf)
-        ids, lasts = run.fences = [], []
-        with self._blocks.unlisted(ids):
-            for entries in windows:
-                if entries:
-                    ids.append(id := self._blocks.write(entries))
-                    lasts.append(entries[-1])
-                    run.loaded[id] = array("Q", entries)
-                    shelf.count += len(entries)
-                yield _BLOCK_ENTRIES // 4
-        shelf.id = self._blocks.write(run.fences)
+    def _replace(self, old: list[_Run], first_page: int) -> Job:
+        run = yield from self._merged(old, first_page)
+        place = self._runs.index(old[0])
         self._runs[place : place + len(old)] = [run]
         for gone in old:
-            self._discard(gone)
+            self._library.discard(gone.shelf.id)
 
-    def suspects(self, keys: list[bytes]) -> list[bytes]:
-        """The keys that may have a receipt. All of them are then taken to have one."""
-        self._room -= len(keys)
+    def _merged(self, old: Sequence[_Notes | _Run], first_page: int) -> Generator[int, None, _Run]:
+        last_page = old[-1].shelf.last_page
+        run = _Run(self._library, Shelf(0, 0, max(first_page, old[0].shelf.first_page), last_page))
+        run.lasts = []
+        # Hashes are spread evenly, so equal ranges of them make blocks of about equal size.
+        width = _HASHES * _BLOCK_ENTRIES // sum(it.shelf.count for it in old)
+        for low in range(0, _HASHES, width):
+            entries = []
+            for layer in old:
+                some = layer.between(float(low), float(low + width))
+                if layer.shelf.first_page < first_page:
+                    some = [it for it in some if _page(it, last_page) >= first_page]
+                entries += some
+            if entries:
+                entries.sort()
+                run.loaded[len(run.lasts)] = array("d", entries)
+                run.lasts.append(entries[-1])
+                run.shelf.count += len(entries)
+                run.volume.append([encode(entries)])
+                yield _BLOCK_ENTRIES // 6
+                yield from run.volume.spill()
+        run.volume.append([encode(run.lasts)])
+        yield from run.volume.finish()
+        run.shelf.id = run.volume.id
+        return run
+
+    def may_know(self, hash: int) -> bool:
+        return self._filter is None or may_hold(self._filter, hash)
+
+    def suspects(self, hashes: list[int]) -> list[int]:
+        """Those that may have a receipt. All of them are then taken to have one."""
+        self._room -= len(hashes)
         if self._next_filter is not None:
-            _admit(self._next_filter, map(crc32, keys))
-        if (filter := self._filter) is None:
-            return keys
-        size, present = len(filter), []
-        for key in keys:
-            hash = crc32(key)
-            old = filter[slot := hash % size]
-            filter[slot] = new = old | _BITS[hash & 255]
-            if new == old:
-                present.append(key)
-        return present
+            admit(self._next_filter, hashes)
+        return hashes if self._filter is None else admit(self._filter, hashes)
 
     @property
     def needs_filter(self) -> bool:
         return self._room < 0
 
-    def build_filter(self, keys: list[bytes]) -> Job:
-        """From the entries, and the keys that have none yet. Take its first step at once."""
-        runs = self._runs.copy()
-        count = sum(run.shelf.count for run in runs) + len(keys)
+    def build_filter(self, unnoted: list[int]) -> Job:
+        """From the entries, and the hashes that have none yet."""
+        runs, pieces = self._runs.copy(), [*self._frozen.pieces, *self._recent.pieces]
+        count = sum(layer.shelf.count for layer in self._layers(0)) + len(unnoted)
         capacity = _FILTER_GROWTH * count + self._least_capacity
         self._room = capacity - count
         # Unlike a bytearray, this is not zeroed all at once.
-        size = _FILTER_BYTES_A_KEY * capacity | 1
-        self._next_filter = filter = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
-        for start in range(0, len(keys), _BLOCK_ENTRIES):
-            _admit(filter, map(crc32, keys[start : start + _BLOCK_ENTRIES]))
+        self._next_filter = filter = mmap.mmap(-1, filter_bytes(capacity), access=mmap.ACCESS_COPY)
+        admit(filter, [*self._recent.newest, *unnoted])
+        blocks = (run.block(place) for run in runs for place in range(len(run.lasts)))
+        for entries in chain(pieces, blocks):
+            admit(filter, map(floor, entries))
             yield _BLOCK_ENTRIES // 4
-        for run in runs:
-            for id in run.fences[0]:
-                _admit(filter, [entry >> _PAGE_BITS for entry in run.block(id)])
-                yield _BLOCK_ENTRIES // 4
         self._filter, self._next_filter = filter, None
-
-
-def _admit(filter: mmap.mmap, hashes: Iterable[int]) -> None:
-    size = len(filter)
-    for hash in hashes:
-        filter[hash % size] |= _BITS[hash & 255]

@@ -1,218 +1,257 @@
-"""Receipts, in pages in the order in which they came. Each checkpoint adds a batch of pages.
+"""Receipts, in numbered pages in the order in which they came. A checkpoint stores a batch of them.
 
-Of two receipts under one key the newer counts, and None stands for one that was removed. Space
-comes back from the old end: what still counts in the oldest batch is stored again, and the batch
-is dropped. So dropping a receipt never uncovers an older one.
+A page never changes. A receipt stops counting when a newer one has its key, when its id is erased,
+or when a sweep's time passes its expiry. Space comes back from the old end: what still counts in
+the oldest batch is stored again, and the batch is dropped. So dropping a receipt never uncovers an
+older one.
 """
 
-from bisect import bisect_left, bisect_right
+from bisect import bisect_right
 from collections.abc import Iterator
+from functools import lru_cache
 from itertools import islice
 from math import inf
-from operator import attrgetter
-from typing import Final
+from operator import attrgetter, itemgetter
+from typing import Final, TypeAlias
 
 import msgspec
 
-from wow._stores.protocol import Receipt, RequestKey
-
-from .blocks import Blocks, Job, encode
-from .locator import Locator, Shelf, entries_for
+from ..protocol import Receipt, RequestKey
+from .filter import hash_of
+from .jobs import Job
+from .locator import Locator, Shelf
 from .runs import Listing
-from .table import Recent, Table
+from .table import Table
+from .volumes import Library, Volume, encode, paginate
 
-_PAGE_RECEIPTS: Final = 512
-_PAGE_BODY_BYTES: Final = 256 * 1024
+_PAGE_RECEIPTS: Final = 48
+_DECODED_PAGES: Final = 16  # releases come in about the order that their receipts did
+_SAMPLING_STRIDE: Final = 31
 _EXPIRY_SAMPLES: Final = 16
-_PAGE: Final = msgspec.msgpack.Decoder(tuple[list[bytes], list[Receipt | None]])
+_PAGE: Final = msgspec.msgpack.Decoder(tuple[list[bytes], list[Receipt]])
 decode_key: Final = msgspec.msgpack.Decoder(RequestKey).decode
 
+Horizon: TypeAlias = tuple[int, float]  # before this page, those that expire by this time are gone
 
-class Batch(msgspec.Struct, array_like=True):
-    pages: list[int]
-    count: int
-    expiries: list[float]  # a sample, in order
-    horizon: float = -inf  # the receipts that expire by this time are gone
+
+class Batch(msgspec.Struct, array_like=True, gc=False):
+    first: int  # page
+    stop: int
+    id: int = 0
+    count: int = 0
+    expiries: list[float] = []  # a sample, in order once it is stored
     replaced: int = 0  # by releases
-
-    @property
-    def last(self) -> int:
-        return self.pages[-1]
-
-    @property
-    def waste(self) -> float:
-        """About how many of its receipts no longer count."""
-        expired = bisect_right(self.expiries, self.horizon) / len(self.expiries)
-        return min(self.count, self.replaced + self.count * expired)
 
 
 class StoredReceipts(msgspec.Struct, array_like=True):
+    next_page: int = 1
+    horizons: list[Horizon] = []  # in the order of their pages, which is the reverse of their times
     batches: list[Batch] = []
     shelves: list[Shelf] = []
     erased: list[Listing] = []
 
 
-def _owner(program: int, id: str) -> bytes:
-    """What the keys of an id start with."""
-    return encode((program, id, b""))[:-2]
-
-
 class Receipts:
-    def __init__(self, blocks: Blocks, stored: StoredReceipts, tail_limit: int) -> None:
-        self._blocks = blocks
-        self.batches = stored.batches
-        self.locator = Locator(blocks, stored.shelves, 16 * tail_limit)
-        # For an erased id, the last page whose receipts went with it.
-        self.erased = Table(blocks, stored.erased)
-        self.recent = Recent()
-        self._frozen = Recent()  # being written by a checkpoint
-        self._frozen_horizons: list[float] = []
+    def __init__(self, library: Library, stored: StoredReceipts, tail_limit: int) -> None:
+        self._library = library
+        self._horizons = stored.horizons
+        self._batches = stored.batches  # the last is growing, and the one before may be frozen
+        self._volumes = {batch.first: Volume(library, batch.id) for batch in stored.batches}
+        self._begin_batch(stored.next_page)
+        self.locator = Locator(library, stored.shelves, 16 * tail_limit)
+        self.erased = Table(library, stored.erased)  # for an id, the first page of its new life
+        # The next page.
+        self._keys: list[bytes] = []
+        self._hashes: list[int] = []
+        self._receipts: list[Receipt] = []
+        self._decoded = lru_cache(_DECODED_PAGES)(self._decode)
+        self._frozen = StoredReceipts()
+        self._is_busy = False
 
-    def _in_memory(self) -> dict[bytes, Receipt | None]:
-        return self._frozen.values | self.recent.values
+    def _begin_batch(self, page: int) -> None:
+        self.growing = Batch(page, page)
+        self._batches.append(self.growing)
+        self._volumes[page] = Volume(self._library)
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self._keys or self._batches[0].count)
+
+    def add(self, keys: list[bytes], hashes: list[int], receipts: list[Receipt]) -> None:
+        """The locator's filter has seen each hash, or is yet to be built."""
+        self._keys += keys
+        self._hashes += hashes
+        self._receipts += receipts
+        if len(self._keys) >= _PAGE_RECEIPTS:
+            self._turn_page()
+
+    def _turn_page(self) -> None:
+        if not self._keys:
+            return
+        batch, start = self.growing, 0
+        pages, stops = paginate((self._keys, self._receipts), _PAGE_RECEIPTS)
+        self._volumes[batch.first].append(pages)
+        for stop in stops:
+            self.locator.note(self._hashes[start:stop], batch.stop)
+            batch.stop, start = batch.stop + 1, stop
+        sample = self._receipts[-batch.count % _SAMPLING_STRIDE :: _SAMPLING_STRIDE]
+        batch.expiries += [receipt.expires for receipt in sample]
+        batch.count += len(self._keys)
+        self._keys, self._hashes, self._receipts = [], [], []
 
     def _batch(self, page: int) -> Batch:
-        return self.batches[bisect_left(self.batches, page, key=attrgetter("last"))]
+        return self._batches[bisect_right(self._batches, page, key=attrgetter("first")) - 1]
 
-    def _newest(self, key: bytes, after: int) -> tuple[int, Receipt | None] | None:
-        """The last page past one that holds the key, or 0 for memory, and what it holds."""
-        for values in self.recent.values, self._frozen.values:
-            if key in values:
-                return 0, values[key]
-        for page in self.locator.pages(key, after):
-            if self._blocks.may_hold(page, key):
-                keys, receipts = self._blocks.read(page, _PAGE, keep=True)
-                if key in keys:
-                    return page, receipts[keys.index(key)]
-        return None
+    def _decode(self, page: int) -> dict[bytes, Receipt]:
+        first = self._batch(page).first
+        return dict(zip(*_PAGE.decode(self._volumes[first].page(page - first)), strict=True))
+
+    def _page(self, page: int) -> dict[bytes, Receipt]:
+        if page == self.growing.stop:
+            return dict(zip(self._keys, self._receipts, strict=True))
+        return self._decoded(page)
+
+    def _newest(self, key: bytes, hash: int, after: int) -> int:
+        """The last page past one that holds the key, or 0."""
+        if after < self.growing.stop and hash in self._hashes and key in self._keys:
+            return self.growing.stop
+        for page in self.locator.pages(hash, after):
+            if key in self._decoded(page):
+                return page
+        return 0
+
+    def _horizon(self, page: int) -> float:
+        place = bisect_right(self._horizons, page, key=itemgetter(0))
+        return self._horizons[place][1] if place < len(self._horizons) else -inf
 
     def _is_erased(self, key: bytes, page: int) -> bool:
         if self.erased.is_empty:
             return False
-        last_page = self.erased.get(_owner(*decode_key(key)[:2]))
-        return last_page is not None and page <= int.from_bytes(last_page)
+        return page < int.from_bytes(self.erased.get(encode(decode_key(key)[:2])) or b"")
 
     def _find(self, key: bytes, now: float) -> tuple[int, Receipt] | None:
-        found = self._newest(key, self.batches[0].pages[0] - 1 if self.batches else 2**32)
-        page, receipt = found or (0, None)
-        if receipt is None or receipt.expires <= now:
+        if not self.locator.may_know(hash := hash_of(key)):
             return None
-        if page and (receipt.expires <= self._batch(page).horizon or self._is_erased(key, page)):
+        if not (page := self._newest(key, hash, self._batches[0].first - 1)):
+            return None
+        receipt = self._page(page)[key]
+        if receipt.expires <= max(now, self._horizon(page)) or self._is_erased(key, page):
             return None
         return page, receipt
 
     def live(self, key: bytes, now: float) -> Receipt | None:
         return found[1] if (found := self._find(key, now)) else None
 
-    def _counting(
-        self, batch: Batch, page: int, start: int
-    ) -> Iterator[tuple[int, bytes, Receipt]]:
+    def _counting(self, page: int, start: int = 0) -> list[tuple[int, bytes, Receipt]]:
         """The receipts of a page that still count, each with its place."""
-        rows = enumerate(zip(*self._blocks.read(page, _PAGE), strict=True))
-        for place, (key, receipt) in islice(rows, start, None):
-            is_unexpired = receipt is not None and receipt.expires > batch.horizon
-            if is_unexpired and not self._newest(key, page) and not self._is_erased(key, page):
-                yield place, key, receipt
+        horizon = self._horizon(page)
+        return [
+            (place, key, receipt)
+            for place, (key, receipt) in islice(enumerate(self._page(page).items()), start, None)
+            if receipt.expires > horizon
+            and not self._newest(key, hash_of(key), page)
+            and not self._is_erased(key, page)
+        ]
 
     def scan(self, first_page: int, start: int) -> Iterator[tuple[int, int, bytes, Receipt]]:
         """Each receipt with its page and place. One that moves meanwhile may come again."""
-        page = 0
-        for batch in self.batches:
-            page = batch.last
-            for id in batch.pages[bisect_left(batch.pages, first_page) :]:
-                rows = self._counting(batch, id, start if id == first_page else 0)
-                yield from ((id, *row) for row in rows)
-        rows_in_memory = enumerate(self._in_memory().items())
-        for place, (key, receipt) in islice(rows_in_memory, start * (page < first_page), None):
-            if receipt is not None:
-                yield page + 1, place, key, receipt
+        for page in range(max(first_page, self._batches[0].first), self.growing.stop + 1):
+            for row in self._counting(page, start if page == first_page else 0):
+                yield page, *row
 
     def release(self, key: bytes, expires: float, now: float) -> None:
         if found := self._find(key, now):
             page, receipt = found
-            self.recent.values[key] = Receipt(receipt.body, expires)
-            if page:
-                self._batch(page).replaced += 1
+            self._batch(page).replaced += 1
+            self.add([key], [hash_of(key)], [Receipt(receipt.body, expires)])
 
     def erase(self, program: int, id: str) -> None:
-        owner = _owner(program, id)
-        for layer in self._frozen, self.recent:
-            for keys, _ in layer.pieces(owner, owner + b"\xff", False):
-                self.recent.values.update(dict.fromkeys(keys))
-        if self.batches:
-            self.erased.recent.values[owner] = self.batches[-1].last.to_bytes(8)
-
-    def expired_in_memory(self, now: float) -> list[bytes]:
-        return [key for key, it in self._in_memory().items() if it and it.expires <= now]
+        if not self.is_empty:
+            self._turn_page()
+            self.erased.recent.values[encode((program, id))] = self.growing.stop.to_bytes(8)
 
     def expire(self, now: float) -> None:
-        self.recent.values.update(dict.fromkeys(self.expired_in_memory(now)))
-        for batch in self.batches:
-            batch.horizon = max(batch.horizon, now)
+        """A clock may go back, so this speaks only of the receipts that are here now."""
+        self._turn_page()
+        oldest, stop = self._batches[0].first, self.growing.stop
+        self._horizons = [it for it in self._horizons if it[0] > oldest and it[1] > now]
+        if not self._horizons or self._horizons[-1][0] < stop:
+            self._horizons.append((stop, now))
 
     def freeze(self) -> None:
-        self._frozen, self.recent = self.recent, Recent()
-        self._frozen_horizons = [batch.horizon for batch in self.batches]
+        """Later expiry is left to the replay, where a release must find what it found at first."""
+        self._turn_page()
+        if self.growing.count:
+            self._begin_batch(self.growing.stop)
+        self._frozen = StoredReceipts(self.growing.first, self._horizons.copy(), self._batches[:-1])
+        self.locator.freeze()
+        self.erased.freeze()
 
     def flush(self) -> Job:
-        keys, receipts = list(self._frozen.values), list(self._frozen.values.values())
-        if not keys:
-            return
-        sample = receipts[:: len(keys) // _EXPIRY_SAMPLES + 1]
-        batch = Batch([], len(keys), sorted(it.expires if it else -inf for it in sample))
-        entries: list[int] = []
-        while len(entries) < len(keys):
-            span = slice(len(entries), len(entries) + _PAGE_RECEIPTS)
-            size = sum([len(it.body) for it in receipts[span] if it])
-            if size > _PAGE_BODY_BYTES:
-                count = max(1, len(receipts[span]) * _PAGE_BODY_BYTES // size)
-                span = slice(span.start, span.start + count)
-            batch.pages.append(page := self._blocks.write((keys[span], receipts[span])))
-            entries += entries_for(keys[span], page)
-            yield max(_PAGE_RECEIPTS // 2, size // 128)
-        yield from self.locator.add(entries)
-        self._blocks.journal.flush()
-        self.batches.append(batch)
-        self._frozen = Recent()
+        yield from self.erased.flush()
+        for batch in [it for it in self._frozen.batches[-1:] if not it.id]:
+            yield from self._volumes[batch.first].finish()
+            yield from self.locator.flush()
+            batch.id = self._volumes[batch.first].id
+            stride = len(batch.expiries) // _EXPIRY_SAMPLES + 1
+            batch.expiries = sorted(batch.expiries)[stride // 2 :: stride]
 
     def stored(self) -> StoredReceipts:
-        """Without expiry since the freeze: a release must find at replay what it found at first."""
-        horizons = zip(self.batches, [*self._frozen_horizons, -inf], strict=False)
-        batches = [msgspec.structs.replace(batch, horizon=it) for batch, it in horizons]
-        return StoredReceipts(batches, self.locator.shelves(), self.erased.listings())
+        shelves, erased = self.locator.shelves(), self.erased.listings()
+        return msgspec.structs.replace(self._frozen, shelves=shelves, erased=erased)
+
+    def _waste(self, batch: Batch) -> float:
+        """About how many of its receipts no longer count."""
+        expired = bisect_right(batch.expiries, self._horizon(batch.stop - 1)) / len(batch.expiries)
+        return min(batch.count, batch.replaced + batch.count * expired)
 
     @property
     def needs_sweep(self) -> bool:
-        if not (batches := self.batches):
+        if not (batches := [batch for batch in self._batches if batch.id]):
             return False
-        waste, count = sum(it.waste for it in batches), sum(it.count for it in batches)
-        return batches[0].waste >= 0.9 * batches[0].count or waste >= 0.5 * count
+        wastes, count = list(map(self._waste, batches)), sum(it.count for it in batches)
+        return wastes[0] >= 0.9 * batches[0].count or sum(wastes) >= 0.5 * count
+
+    def has_batch_before(self, page: int) -> bool:
+        return self._batches[0].first < page
 
     def sweep(self) -> Job:
         """Drop the oldest batch. The next manifest comes after its survivors are stored again."""
-        batch = self.batches[0]
-        for page in batch.pages:
-            survivors = {key: receipt for _, key, receipt in self._counting(batch, page, 0)}
-            self.recent.values.update(survivors)
-            yield _PAGE_RECEIPTS // 2 + 8 * len(survivors)
-        del self.batches[0]
-        self.locator.forget(batch.last)
-        self._blocks.garbage += batch.pages
+        batch = self._batches[0]
+        for page in range(batch.first, batch.stop):
+            survivors = self._counting(page)
+            keys = [key for _, key, _ in survivors]
+            self.add(keys, list(map(hash_of, keys)), [receipt for _, _, receipt in survivors])
+            yield 8 * len(survivors)
+        del self._batches[0], self._volumes[batch.first]
+        self.locator.forget(batch.stop - 1)
+        self._library.discard(batch.id)
 
     def upkeep(self) -> Job | None:
-        """The job that is most worth doing, if any. Only a checkpoint may come between steps."""
+        """The job that is most worth doing, if any, unless one is under way."""
+        if self._is_busy:
+            return None
         if self.locator.needs_filter:
-            return self.locator.build_filter([*self._frozen.values, *self.recent.values])
-        return self.merge() or (self.sweep() if self.needs_sweep else None)
+            job: Job | None = self._build_filter()
+        else:
+            job = self.merge() or (self.sweep() if self.needs_sweep else None)
+        self._is_busy = job is not None
+        return job and self._do(job)
+
+    def _do(self, job: Job) -> Job:
+        yield from job
+        self._is_busy = False
+
+    def _build_filter(self) -> Job:
+        yield from self.locator.build_filter(self._hashes)
 
     def merge(self) -> Job | None:
-        return self.locator.merge(self.batches[0].pages[0]) if self.batches else None
+        return self.locator.merge(self._batches[0].first)
 
     def verify(self) -> bool:
         """Read every page, and say whether the locator leads to all of its keys."""
         return all(
-            page in self.locator.pages(key, page - 1)
-            for batch in self.batches
-            for page in batch.pages
-            for key in self._blocks.read(page, _PAGE)[0]
+            page in self.locator.pages(hash_of(key), page - 1)
+            for page in range(self._batches[0].first, self.growing.stop)
+            for key in self._decode(page)
         )

@@ -1,143 +1,124 @@
-"""A run: keys in order with their values, written once, in blocks that are read when wanted."""
+"""A run: keys in order with their values, in a volume whose pages are read when wanted."""
 
-import struct
 from bisect import bisect_left
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Final, TypeAlias
-from zlib import crc32
 
 import msgspec
 
-from .blocks import BLOCK_BYTES, Blocks, Job, effort_of, spans
+from .filter import admit, filter_bytes, hash_of
+from .jobs import Job
+from .volumes import READ_BYTES, USUAL_PAGE_BYTES, Library, Volume, encode, paginate
 
-Piece: TypeAlias = tuple[
-    list[bytes], list[bytes | None]
-]  # keys in order, and values or None if deleted
+# Keys in order, and their values, with None for a deleted key.
+Piece: TypeAlias = tuple[list[bytes], list[bytes | None]]
 
-_BLOCK_KEYS: Final = 256
-_BLOCKS_A_HASH_BLOCK: Final = 32
+_PAGE_KEYS: Final = 32
+_PAGES_A_PIECE: Final = 16
+_EFFORT_A_PIECE: Final = 128  # even one whose keys were all deleted
+_PIECE: Final = msgspec.msgpack.Decoder(Piece)
+_KEYS: Final = msgspec.msgpack.Decoder(list[bytes])
 
 
 class Listing(msgspec.Struct, array_like=True):
     """A run, as the manifest has it."""
 
-    id: int = 0  # of its fences
+    id: int = 0
     count: int = 0
 
 
-class Fences(msgspec.Struct, array_like=True):
-    ids: list[int] = []  # of the blocks
-    lasts: list[bytes] = []  # their last keys
-    hash_ids: list[int] = []
-
-
-_FENCES: Final = msgspec.msgpack.Decoder(Fences)
-_PIECE: Final = msgspec.msgpack.Decoder(Piece)
-_HASHES: Final = msgspec.msgpack.Decoder(list[bytes])
-
-
 class Run:
-    """The last `suffix` bytes of a key are left out of its hash."""
-
-    def __init__(self, blocks: Blocks, suffix: int, listing: Listing) -> None:
-        self._blocks = blocks
-        self._suffix = suffix
+    def __init__(self, library: Library, listing: Listing) -> None:
+        self._volume = Volume(library, listing.id)
         self.listing = listing
-        self._hashes: dict[int, list[bytes]] = {}
+        self.is_merging = False
 
     @cached_property
-    def fences(self) -> Fences:
-        fences: Fences = self._blocks.read(self.listing.id, _FENCES)
-        return fences
+    def _lasts(self) -> list[bytes]:
+        """The last key of each page."""
+        return _KEYS.decode(self._volume.last_page())
 
-    def record_ids(self) -> list[int]:
-        return [self.listing.id, *self.fences.ids, *self.fences.hash_ids]
+    @cached_property
+    def filter(self) -> bytearray:
+        """It tells, with no read, that a key is not in the run."""
+        return bytearray().join(self._volume.pages(len(self._lasts), len(self._volume) - 1))
 
-    def hashes(self, place: int) -> bytes:
-        """Four bytes for each key of a block. They tell, with no read, that a key is not there."""
-        id = self.fences.hash_ids[place // _BLOCKS_A_HASH_BLOCK]
-        if id not in self._hashes:
-            self._hashes[id] = self._blocks.read(id, _HASHES)
-        return self._hashes[id][place % _BLOCKS_A_HASH_BLOCK]
-
-    def _block(self, place: int, *, keep: bool) -> Piece:
-        piece: Piece = self._blocks.read(self.fences.ids[place], _PIECE, keep=keep)
-        return piece
-
-    def find(self, key: bytes, hash: bytes) -> list[bytes | None]:
+    def find(self, key: bytes) -> list[bytes | None]:
         """The key's value alone in a list, or an empty list."""
-        lasts = self.fences.lasts
-        if (place := bisect_left(lasts, key)) < len(lasts) and hash in self.hashes(place):
-            keys, values = self._block(place, keep=True)
+        if (place := bisect_left(self._lasts, key)) < len(self._lasts):
+            keys, values = _PIECE.decode(self._volume.page(place))
             if keys[index := bisect_left(keys, key)] == key:
                 return [values[index]]
         return []
 
+    def downwards(self, start: bytes, stop: bytes) -> Iterator[bytes | None]:
+        """The values of a short range of keys, last first."""
+        lasts = self._lasts
+        place = bisect_left(lasts, stop, 0, len(lasts) - 1)
+        while place >= 0 and lasts[place] >= start:
+            keys, values = _PIECE.decode(self._volume.page(place))
+            yield from reversed(values[bisect_left(keys, start) : bisect_left(keys, stop)])
+            place -= 1
+
     def pieces(self, start: bytes, stop: bytes | None, reverse: bool) -> Iterator[Piece]:
-        lasts, suffix, hash = self.fences.lasts, self._suffix, None
-        if suffix and stop and start[:-suffix] == stop[:-suffix]:
-            hash = crc32(start[:-suffix]).to_bytes(4)
-        end = len(lasts) if stop is None else bisect_left(lasts, stop) + 1
-        places = range(bisect_left(lasts, start), min(end, len(lasts)))
-        for place in reversed(places) if reverse else places:
-            if hash is None or hash in self.hashes(place):
-                keys, values = self._block(place, keep=True)
-                span = slice(
-                    bisect_left(keys, start), None if stop is None else bisect_left(keys, stop)
-                )
-                if piece := keys[span]:
-                    yield piece, values[span]
+        lasts = self._lasts
+        end = len(lasts) if stop is None else min(len(lasts), bisect_left(lasts, stop) + 1)
+        places = range(bisect_left(lasts, start), end)
+        for pages in self._volume.browse(places[::-1] if reverse else places, _PAGES_A_PIECE):
+            (keys, values), *others = map(_PIECE.decode, pages)
+            for more_keys, more_values in others:
+                keys += more_keys
+                values += more_values
+            span = slice(
+                bisect_left(keys, start), None if stop is None else bisect_left(keys, stop)
+            )
+            if piece := keys[span]:
+                yield piece, values[span]
 
-    def whole(self) -> Iterator[Piece]:
-        """Every piece, leaving the cache to readers."""
-        for place in range(len(self.fences.ids)):
-            keys, values = self._block(place, keep=False)
-            yield keys.copy(), values.copy()
+    def write(self, pieces: Iterator[Piece], most: int, suffix: int) -> Job:
+        """Fill a new run with at most so many keys, whose last `suffix` bytes are not hashed.
 
-    def write(self, pieces: Iterator[Piece]) -> Job:
-        """Fill a new run. It may be read once this has ended, unless its count is 0."""
-        blocks, suffix = self._blocks, self._suffix
-        fences = self.fences = Fences()
-        hashes: list[bytes] = []
+        It may be read once this has ended, unless its count is 0.
+        """
+        volume = self._volume
+        self._lasts, self.filter = lasts, filter = [], bytearray(filter_bytes(most))
+        for keys, values, size in _regrouped(pieces):
+            if keys:
+                rows = min(_PAGE_KEYS, USUAL_PAGE_BYTES * len(keys) // (size + 1) + 1)
+                pages, stops = paginate((keys, values), rows)
+                lasts += [keys[stop - 1] for stop in stops]
+                admit(filter, map(hash_of, [key[:-suffix] for key in keys] if suffix else keys))
+                self.listing.count += len(keys)
+                volume.append(pages)
+            yield len(keys) + _EFFORT_A_PIECE
+            yield from volume.spill()
+        if lasts:
+            for start in range(0, len(filter), READ_BYTES):
+                volume.append([bytes(filter[start : start + READ_BYTES])])
+                yield from volume.spill()
+            volume.append([encode(lasts)])
+            yield from volume.finish()
+            self.listing.id = volume.id
 
-        def write_hashes() -> None:
-            fences.hash_ids.append(id := blocks.write(hashes))
-            self._hashes[id] = hashes.copy()
-            hashes.clear()
 
-        with blocks.unlisted(fences.ids), blocks.unlisted(fences.hash_ids):
-            for keys, values in self._cut(pieces):
-                if keys:
-                    fences.ids.append(blocks.write((keys, values)))
-                    fences.lasts.append(keys[-1])
-                    stems = [key[:-suffix] for key in keys] if suffix else keys
-                    hashes.append(struct.pack(f">{len(stems)}I", *map(crc32, stems)))
-                    if len(hashes) == _BLOCKS_A_HASH_BLOCK:
-                        write_hashes()
-                    self.listing.count += len(keys)
-                yield max(len(keys), _BLOCK_KEYS, effort_of(values))
-        if hashes:
-            write_hashes()
-        if fences.ids:
-            self.listing.id = blocks.write(fences)
-            blocks.journal.flush()
+def _regrouped(pieces: Iterator[Piece]) -> Iterator[tuple[list[bytes], list[bytes | None], int]]:
+    """Pieces that fill a page and fit a step, with about the size of their values.
 
-    def _cut(self, pieces: Iterator[Piece]) -> Iterator[Piece]:
-        """Regroup pieces into blocks. An empty piece is passed on, so that a step stays short."""
-        size = 0
-        keys: list[bytes] = []
-        values: list[bytes | None] = []
-        for more_keys, more_values in pieces:
-            keys += more_keys
-            values += more_values
-            size += sum(map(len, filter(None, more_values)))
-            if size > BLOCK_BYTES:
-                yield from ((keys[span], values[span]) for span in spans(len(keys), size))
-                keys, values, size = [], [], 0
-            elif len(keys) >= _BLOCK_KEYS:
-                yield keys, values
-                keys, values, size = [], [], 0
-            elif len(more_keys) < _BLOCK_KEYS // 16:
-                yield [], []
-        yield keys, values
+    While it gathers it gives empty ones, so that a step stays short.
+    """
+    keys: list[bytes] = []
+    values: list[bytes | None] = []
+    for more_keys, more_values in pieces:
+        keys += more_keys
+        values += more_values
+        size = sum(map(len, filter(None, values)))
+        if len(keys) < _PAGE_KEYS and size < USUAL_PAGE_BYTES:
+            yield [], [], 0
+            continue
+        step = READ_BYTES * len(keys) // (size + 1) + 1
+        for start in range(0, len(keys), step):
+            some = keys[start : start + step]
+            yield some, values[start : start + step], size * len(some) // len(keys)
+        keys, values = [], []
+    yield keys, values, 0

@@ -7,12 +7,17 @@ import struct
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
-from itertools import islice
+from itertools import chain, compress, islice
 from pathlib import Path
 from typing import Final, TypeVar
 
-from wow._errors import CorruptStoreError, OutcomeUnknown, StoreError
-from wow._stores.protocol import (
+from ..._errors import CorruptStoreError, OutcomeUnknown, StoreError
+from ...journal._core import BlockingJournal
+from ...journal._disk import Disk
+from ...journal._options import Options
+from ...journal._snapshot import Snapshot
+from ..protocol import (
+    NO_LEASE,
     PAGE_BYTES,
     Change,
     Commit,
@@ -23,23 +28,16 @@ from wow._stores.protocol import (
     Stream,
     StreamRange,
 )
-from wow.journal._core import BlockingJournal
-from wow.journal._disk import Disk
-from wow.journal._options import Options
-from wow.journal._snapshot import Snapshot
-
-from .blocks import Job, encode
-from .contents import Contents, Group, fitting, receipt_keys
-from .receipts import Receipts, decode_key
-from .table import Table
+from .contents import Contents, requests_of
+from .receipts import decode_key
+from .tail import Group
+from .upkeep import Upkeep
+from .volumes import encode
 
 T = TypeVar("T")
 
 _USER_VERSION: Final = 0x776F7701  # "wow", then the store's format
 _FOLLOWING_TRIES: Final = 5
-_EFFORT_A_SLICE: Final = 512
-_LEAST_EFFORT_A_STEP: Final = 64
-_BYTES_AN_EFFORT: Final = 20  # a commit earns upkeep by its size, so that upkeep keeps pace
 _TOKEN: Final = struct.Struct(">QI")  # a page of receipts, and a place in it
 
 
@@ -82,11 +80,8 @@ class JournalStore:
         self._lock = threading.Lock()
         self._writing = threading.Lock()
         self._long_task = threading.Lock()  # a backup, a check or a requested compaction
-        self._checkpoint: Job | None = None
-        self._background: Job | None = None
-        self._earned_effort = 0
         self._contents = _patiently(load) if read_only else load()
-        self._survey()
+        self._upkeep = Upkeep(self._contents)
 
     def _read(self, action: Callable[[Contents], T]) -> T:
         with self._lock:
@@ -114,66 +109,43 @@ class JournalStore:
                     self._refusal_type = CorruptStoreError
                 raise
 
-    def _store(self, group: Group, keys: list[bytes]) -> None:
+    def _store(self, group: Group, keys: list[bytes], hashes: list[int]) -> None:
         contents, data = self._contents, encode(group)
-        contents.append(data)
+        contents.tail.append(group, data)
         try:
             contents.journal.flush()
             with self._lock:
-                contents.apply(group, keys, len(data))
+                contents.apply(group, keys, hashes)
         except StoreError as error:
             raise OutcomeUnknown(f"{error} Then retry with the same request id.") from error
-        self._earned_effort += len(data) // _BYTES_AN_EFFORT
+        self._upkeep.earn(len(data))
 
     def commit(self, changes: Sequence[Change], now: float) -> Commit:
         return self._write(self._commit, changes, now)
 
     def _commit(self, changes: Sequence[Change], now: float) -> Commit:
-        receipts, keys = self._contents.receipts, receipt_keys(changes)
-        with self._lock:
-            suspects = receipts.locator.suspects(keys)
-            found = {key: r for key in suspects if (r := receipts.live(key, now))}
-        conflicts = _conflicts(changes, found) if found else {}
-        if conflicts:
-            changes = [change for index, change in enumerate(changes) if index not in conflicts]
-            keys = receipt_keys(changes)
-        if any(
-            c.events or c.receipt or c.rows or c.records or c.releases or c.erases for c in changes
-        ):
-            self._store(Group(changes, now), keys)
+        receipts, (keys, hashes) = self._contents.receipts, requests_of(changes)
+        conflicts: dict[int, Receipt | None] = {}
+        if suspects := receipts.locator.suspects(hashes):
+            doubtful = compress(keys, map(set(suspects).__contains__, hashes))
+            with self._lock:
+                found = {key: live for key in doubtful if (live := receipts.live(key, now))}
+            if found and (conflicts := _conflicts(changes, found)):
+                changes = [change for index, change in enumerate(changes) if index not in conflicts]
+                keys, hashes = requests_of(changes)
+        for it in changes:
+            if it.events or it.receipt or it.rows or it.records or it.releases or it.erases:
+                self._store(Group(changes, now), keys, hashes)
+                break
         return Commit(conflicts, self._contents.position)
 
     def tidy(self) -> None:
         self._write(self._tidy)
 
     def _tidy(self) -> None:
-        contents = self._contents
-        effort, self._earned_effort = _EFFORT_A_SLICE + self._earned_effort, 0
         with self._lock:
-            if self._checkpoint is None and contents.needs_checkpoint:
-                self._checkpoint = contents.checkpoint()
-            if self._checkpoint is not None:
-                self._checkpoint = _advance(self._checkpoint, effort)
-                self._survey()
-            else:
-                self._background = _advance(self._background or self._next_job(), effort)
-            contents.journal.maintain()
-
-    def _survey(self) -> None:
-        """Upkeep may have become worth doing. Until then, a slice spends no time on looking."""
-        self._unsurveyed: list[Table | Receipts] = [
-            *self._contents.tables(),
-            self._contents.receipts,
-        ]
-
-    def _next_job(self) -> Job | None:
-        if self._contents.receipts.locator.needs_filter:
-            return self._contents.receipts.upkeep()
-        while self._unsurveyed:
-            if job := self._unsurveyed[0].upkeep():
-                return job
-            del self._unsurveyed[0]
-        return None
+            self._upkeep.do_slice()
+            self._contents.journal.maintain()
 
     def expire(self, now: float, limit: int) -> bool:
         return self._write(self._expire, now)
@@ -181,30 +153,31 @@ class JournalStore:
     def _expire(self, now: float) -> bool:
         receipts = self._contents.receipts
         is_behind = receipts.needs_sweep
-        if not is_behind and (receipts.batches or receipts.expired_in_memory(now)):
-            self._store(Group(now=now, expires=True), [])
-        self._survey()
+        if not is_behind and not receipts.is_empty:
+            self._store(Group(now=now, expires=True), [], [])
+        self._upkeep.survey()
         self._tidy()  # an idle store has no commit to drive its upkeep
         return is_behind or receipts.needs_sweep
 
-    def prune(self, log: int, positions: Sequence[int]) -> None:
-        self._write(self._store, Group(prunes=(log, list(positions))), [])
+    def prune(self, log: int, positions: Sequence[int], lease: int = NO_LEASE) -> None:
+        self._write(self._prune, log, positions)
+
+    def _prune(self, number: int, positions: Sequence[int]) -> None:
+        with self._lock:
+            held = log.holding(positions) if (log := self._contents.logs.get(number)) else []
+        if held:
+            self._store(Group(prunes=(number, held)), [], [])
 
     def compact(self) -> None:
         with self._long_task:
             self._write(self._compact)
 
     def _compact(self) -> None:
-        contents = self._contents
-        self._finish(self._checkpoint, self._background, contents.purge())
-        self._checkpoint = self._background = None
-        self._finish(1 for _ in contents.journal.compacting())
-
-    def _finish(self, *jobs: Job | None) -> None:
-        for job in jobs:
-            while job is not None:
-                with self._lock:
-                    job = _advance(job, _EFFORT_A_SLICE)
+        steps = chain(self._upkeep.purge(), self._contents.journal.compacting())
+        while True:
+            with self._lock:
+                if next(steps, self) is self:
+                    return
 
     def close(self) -> None:
         self._refusal = "it is closed"
@@ -238,25 +211,14 @@ class JournalStore:
         return self._read(lambda it: [it.stream(*range) for range in ranges])
 
     def stream_ids(self, program: int, after: str, limit: int) -> list[str]:
-        return self._read(lambda it: list(islice(it.stream_ids(program, after), limit)))
+        return self._read(
+            lambda it: (
+                list(islice(it.streams[program].ids(after), limit)) if program in it.streams else []
+            )
+        )
 
     def read_log(self, log: int, after: int, limit: int) -> LogPage:
-        def page(contents: Contents) -> LogPage:
-            positions: list[int] = []
-            bodies: list[bytes] = []
-            size = 0
-            for records, start in contents.logs[log].after(after) if log in contents.logs else ():
-                span = slice(start, start + limit - len(bodies))
-                positions += records.positions[span]
-                bodies += records.bodies[span]
-                size += sum(map(len, records.bodies[span]))
-                if len(bodies) >= limit or size >= PAGE_BYTES:
-                    count = fitting(bodies)
-                    through = positions[count - 1] if count else after
-                    return LogPage(positions[:count], bodies[:count], through)
-            return LogPage(positions, bodies, max(after, contents.position))
-
-        return self._read(page)
+        return self._read(lambda it: it.read_log(log, after, limit))
 
     def count_log(self, log: int, after: int) -> int:
         return self._read(lambda it: it.logs[log].count(after) if log in it.logs else 0)
@@ -306,14 +268,6 @@ def _patiently(action: Callable[[], T], tries: int = _FOLLOWING_TRIES) -> T:
         with suppress(StoreError):
             return action()
     return action()
-
-
-def _advance(job: Job | None, effort: int) -> Job | None:
-    """Take steps until the effort is spent, and give the job back unless it has ended."""
-    for spent in job or ():
-        if (effort := effort - max(spent, _LEAST_EFFORT_A_STEP)) <= 0:
-            return job
-    return None
 
 
 def _conflicts(changes: Sequence[Change], found: dict[bytes, Receipt]) -> dict[int, Receipt | None]:

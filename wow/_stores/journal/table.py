@@ -1,15 +1,17 @@
 """An ordered map: recent writes in memory, over sorted runs that merge as they grow."""
 
 from bisect import bisect_left, bisect_right, insort
-from collections.abc import Iterator, Sequence
-from itertools import islice
+from collections.abc import Generator, Iterator, Sequence
+from itertools import islice, takewhile
 from typing import Any, Final
-from zlib import crc32
 
-from .blocks import Blocks, Job, merge_start, sort_in_steps
+from .filter import hash_of, may_hold
+from .jobs import Job, merge_start
 from .runs import Listing, Piece, Run
+from .volumes import Library
 
 _PIECE_KEYS: Final = 256
+_SORT_KEYS: Final = 4096
 _WINDOW_KEYS: Final = 512
 
 
@@ -22,7 +24,14 @@ class Recent:
 
     def sort(self) -> Job:
         """Do in steps what `pieces` would do at once. No key is added meanwhile."""
-        self._keys = yield from sort_in_steps(list(self.values))
+        unsorted = list(self.values)
+        keys: list[bytes] = []
+        for start in range(0, len(unsorted), _SORT_KEYS):
+            keys += (some := sorted(unsorted[start : start + _SORT_KEYS]))
+            yield len(some) // 4
+        keys.sort()
+        self._keys = keys
+        yield len(keys) // 8
 
     def pieces(self, start: bytes, stop: bytes | None, reverse: bool) -> Iterator[Piece]:
         keys = self._keys
@@ -76,10 +85,12 @@ def _without_deleted(piece: Piece) -> Piece:
 
 
 class Table:
-    def __init__(self, blocks: Blocks, listings: Sequence[Listing] = (), suffix: int = 0) -> None:
-        self._blocks = blocks
+    """The last `suffix` bytes of a key are left out of the filters of its runs."""
+
+    def __init__(self, library: Library, listings: Sequence[Listing] = (), suffix: int = 0) -> None:
+        self._library = library
         self._suffix = suffix
-        self.runs = [Run(blocks, suffix, it) for it in listings]  # oldest first
+        self.runs = [Run(library, it) for it in listings]  # oldest first
         self.recent = Recent()
         self.frozen = Recent()  # being written by a checkpoint
 
@@ -96,9 +107,9 @@ class Table:
         for values in self.recent.values, self.frozen.values:
             if key in values:
                 return values[key]
-        hash = crc32(key).to_bytes(4)
+        hash = hash_of(key)
         for run in reversed(self.runs):
-            if found := run.find(key, hash):
+            if may_hold(run.filter, hash) and (found := run.find(key)):
                 return found[0]
         return None
 
@@ -121,27 +132,43 @@ class Table:
     def flush(self) -> Job:
         if self.frozen.values:
             yield from self.frozen.sort()
-            yield from self._write(self.frozen.pieces(b"", None, False), len(self.runs), [])
+            pieces, count = self.frozen.pieces(b"", None, False), len(self.frozen.values)
+            written = yield from self._write(pieces, count, is_oldest=not self.runs)
+            self.runs += written
             self.frozen = Recent()
 
     def upkeep(self) -> Job | None:
-        start = merge_start([run.listing.count for run in self.runs])
-        return None if start is None else self.merge(start)
+        """The merge that is worth doing, if any, of the runs newer than those being merged."""
+        idle = list(takewhile(lambda run: not run.is_merging, reversed(self.runs)))[::-1]
+        start = merge_start([run.listing.count for run in idle])
+        return None if start is None else self.merge(idle[start:])
 
     def clear(self) -> None:
         """No job may be under way."""
         for run in self.runs:
-            self._blocks.garbage += run.record_ids()
+            self._library.discard(run.listing.id)
         self.runs, self.recent = [], Recent()
 
-    def merge(self, start: int) -> Job:
-        old = self.runs[start:]
-        return self._write(merged([run.whole() for run in old]), start, old)
+    def merge(self, old: list[Run]) -> Job:
+        for run in old:
+            run.is_merging = True
+        return self._replace(old) if old else iter(())
 
-    def _write(self, pieces: Iterator[Piece], place: int, old: list[Run]) -> Job:
-        run = Run(self._blocks, self._suffix, Listing())
-        # Under the oldest run there is nothing left for a None to hide.
-        yield from run.write(pieces if place else map(_without_deleted, pieces))
-        self.runs[place : place + len(old)] = [run] if run.listing.count else []
+    def _replace(self, old: list[Run]) -> Job:
+        pieces = merged([run.pieces(b"", None, False) for run in old])
+        count = sum(run.listing.count for run in old)
+        written = yield from self._write(pieces, count, is_oldest=old[0] is self.runs[0])
+        place = self.runs.index(old[0])
+        self.runs[place : place + len(old)] = written
         for gone in old:
-            self._blocks.garbage += gone.record_ids()
+            self._library.discard(gone.listing.id)
+
+    def _write(
+        self, pieces: Iterator[Piece], most: int, *, is_oldest: bool
+    ) -> Generator[int, None, list[Run]]:
+        """Gives the run, or none if it would be empty."""
+        if is_oldest:  # under it there is nothing left for a None to hide
+            pieces = map(_without_deleted, pieces)
+        run = Run(self._library, Listing())
+        yield from run.write(pieces, most, self._suffix)
+        return [run] if run.listing.count else []

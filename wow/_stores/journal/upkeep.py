@@ -1,0 +1,79 @@
+"""Which job the store does next, and how much of it after each commit."""
+
+from typing import Final
+
+from .contents import Contents
+from .jobs import Job
+from .receipts import Receipts
+from .table import Table
+
+_EFFORT_A_SLICE: Final = 512
+_LEAST_EFFORT_A_STEP: Final = 64
+# A commit earns upkeep by its size, so that upkeep keeps pace. A slice takes only so much of that,
+# unless upkeep has fallen far behind.
+_BYTES_AN_EFFORT: Final = 24
+_MOST_EARNED_A_SLICE: Final = 1536
+_MOST_OWED: Final = 100_000
+
+
+class Upkeep:
+    def __init__(self, contents: Contents) -> None:
+        self._contents = contents
+        self._checkpoint: Job | None = None
+        # The newest goes first, so that small runs do not pile up behind a long merge.
+        self._background: list[Job] = []
+        self._owed = 0
+        self.survey()
+
+    def survey(self) -> None:
+        """A job may have become worth doing. Until then, a slice spends no time on looking."""
+        self._unsurveyed: list[Table | Receipts] = [
+            *self._contents.tables(),
+            self._contents.receipts,
+        ]
+
+    def earn(self, committed_bytes: int) -> None:
+        self._owed += committed_bytes // _BYTES_AN_EFFORT
+
+    def do_slice(self) -> None:
+        owed = self._owed
+        effort = _EFFORT_A_SLICE + max(min(owed, _MOST_EARNED_A_SLICE), owed - _MOST_OWED)
+        self._owed = owed + _EFFORT_A_SLICE - effort
+        while effort > 0:
+            if (job := self._next_job()) is None:
+                self._owed = 0
+                return
+            if (spent := next(job, None)) is None:
+                self._end(job)
+            effort -= max(spent or 0, _LEAST_EFFORT_A_STEP)
+
+    def _next_job(self) -> Job | None:
+        contents = self._contents
+        if contents.library.full:
+            return next(iter(contents.library.full)).spill()
+        if self._checkpoint is None and contents.needs_checkpoint:
+            self._checkpoint = contents.checkpoint()
+        if self._checkpoint is not None:
+            return self._checkpoint
+        while self._unsurveyed:
+            if job := self._unsurveyed.pop(0).upkeep():
+                self._background.append(job)
+        if contents.receipts.locator.needs_filter and (job := contents.receipts.upkeep()):
+            self._background.append(job)
+        return self._background[-1] if self._background else None
+
+    def _end(self, job: Job) -> None:
+        if job is self._checkpoint:
+            self._checkpoint = None
+        elif job in self._background:
+            self._background.remove(job)
+        else:
+            return
+        self.survey()
+
+    def purge(self) -> Job:
+        """End the jobs under way, and then leave nothing that was removed in the live records."""
+        for job in self._checkpoint, *reversed(self._background):
+            yield from job or ()
+        self._checkpoint, self._background = None, []
+        yield from self._contents.purge()
