@@ -90,7 +90,7 @@ async def _prune(kernel: "Kernel", listing: Listing, topic: str | None) -> None:
             if verdict.doomed:
                 if topic is not None:
                     await _note_pruned(kernel, pruned_key(listing.number, topic))
-                await storage.write(storage.store.prune, log, verdict.doomed)
+                await storage.write(storage.store.prune, log, verdict.doomed, readers.lock.lease)
         after = verdict.resume_after
 
 
