@@ -9,6 +9,7 @@ import msgspec
 
 from .._errors import DefinitionError, InvalidValueError
 from .annotations import Resolver
+from .faults import FAILURES, difference, lone_surrogate
 from .form import Dump, Fidelity, Form, Misfit, Style, brief, to_json, too_deep
 from .migrations import Migration, migrate
 from .unions import union_form
@@ -26,7 +27,6 @@ T = TypeVar("T")
 C = TypeVar("C", bound=Carrier)
 _Decode = Callable[[bytes], list[Any]]
 
-_FAILURES = (Misfit, UnicodeEncodeError, RecursionError)
 _UNKNOWN = Fidelity.UNKNOWN
 
 
@@ -125,16 +125,16 @@ class Codec(Generic[T]):
             if fidelity is not _UNKNOWN or reloaded is value:
                 return plain, reloaded
             if (stored := to_json(plain)) != to_json(again := dump(reloaded, 0)):
-                raise _difference(plain, again)
+                raise difference(plain, again)
             return msgspec.Raw(stored), reloaded
-        except _FAILURES as failure:
+        except FAILURES as failure:
             raise self._invalid(failure, value) from failure.__cause__
 
     def encode(self, value: T) -> bytes:
         """The JSON of `value`, with its types checked but without reading it back."""
         try:
             return to_json(self._checks.get(type(value), self._other_check)[0](value, 0))
-        except _FAILURES as failure:
+        except FAILURES as failure:
             raise self._invalid(failure, value) from failure.__cause__
 
     def load(self, plain: Any, schema: int) -> T:
@@ -147,7 +147,7 @@ class Codec(Generic[T]):
             except (KeyError, TypeError):
                 load = self._root.load
             value: T = load(plain)
-        except _FAILURES as failure:
+        except FAILURES as failure:
             raise self._invalid(failure) from failure.__cause__
         return value
 
@@ -162,7 +162,7 @@ class Codec(Generic[T]):
                 return carriers, [it.data.build() for it in carriers]
         except msgspec.ValidationError:
             pass  # One of them was written by older code, or does not fit at all.
-        except _FAILURES as failure:
+        except FAILURES as failure:
             raise self._invalid(failure) from failure.__cause__
         carriers, load = decode(array), self.load
         return carriers, [load(it.data, it.schema) for it in carriers]
@@ -180,7 +180,7 @@ class Codec(Generic[T]):
         """Decoded JSON as today's code would have written it."""
         try:
             return self._migrate(plain, schema)
-        except _FAILURES as failure:
+        except FAILURES as failure:
             raise self._invalid(failure) from failure.__cause__
 
     def _migrate(self, plain: object, schema: int) -> object:
@@ -201,7 +201,7 @@ class Codec(Generic[T]):
             dump, shape = self._digest_of_unlisted(value)
         try:
             return shape | crc32(to_json(dump(value, 0)))
-        except _FAILURES as failure:
+        except FAILURES as failure:
             raise self._invalid(failure, value) from failure.__cause__
 
     def _digest_of_unlisted(self, value: object) -> tuple[Dump, int]:
@@ -222,20 +222,20 @@ class Codec(Generic[T]):
         """Plain JSON values for other processes, in which only a union's members are tagged."""
         try:
             return self._public_form().dump(value, 0)
-        except _FAILURES as failure:
+        except FAILURES as failure:
             raise self._invalid(failure, value) from failure.__cause__
 
     def from_public(self, plain: object) -> T:
         try:
             value: T = self._public_form().load(plain)
-        except _FAILURES as failure:
+        except FAILURES as failure:
             raise self._invalid(failure) from failure.__cause__
         self.encode(value)  # loading alone does not hold it to the limits
         return value
 
     def _invalid(self, failure: BaseException, value: object = None) -> InvalidValueError:
         if isinstance(failure, UnicodeEncodeError):
-            failure = _lone_surrogate(failure.object, value, self._root)
+            failure = lone_surrogate(failure.object, value, self._root)
         misfit = failure if isinstance(failure, Misfit) else too_deep()
         return InvalidValueError(misfit.explain(f"the {self._noun}"))
 
@@ -245,39 +245,6 @@ def _shape_hash(member: Form) -> int:
         return 0
     described = [member.shape, member.definitions(defaults=False)]
     return crc32(msgspec.json.encode(described, order="sorted")) >> 1
-
-
-def _step_into(misfit: Misfit, parent: object, key: object) -> Misfit:
-    if isinstance(parent, dict) and "$type" in parent:
-        return misfit.at(f".{key}", parent["$type"])
-    return misfit.at(f"[{brief(key)}]")
-
-
-def _children(plain: object) -> dict[Any, Any]:
-    return plain if type(plain) is dict else dict(enumerate(plain)) if type(plain) is list else {}
-
-
-def _difference(stored: object, reloaded: object) -> Misfit:
-    before, after = _children(stored), _children(reloaded)
-    if list(before) == list(after):
-        for key in before:
-            if to_json(before[key]) != to_json(after[key]):
-                return _step_into(_difference(before[key], after[key]), stored, key)
-    return Misfit(f"would be read back as {brief(reloaded)}, not {brief(stored)}")
-
-
-def _lone_surrogate(text: str, value: object, root: Form) -> Misfit:
-    def find(plain: object) -> Misfit | None:
-        for key, child in _children(plain).items():
-            if found := misfit if text in (key, child) else find(child):
-                return _step_into(found, plain, key)
-        return None
-
-    misfit = Misfit(f"has a lone surrogate, which is not valid Unicode: {brief(text)}")
-    try:
-        return find(root.dump(value, 0)) or misfit
-    except _FAILURES:  # it is in a set, whose items are encoded to be sorted
-        return misfit
 
 
 @lru_cache(maxsize=1)
@@ -294,7 +261,7 @@ def dump_any(value: object) -> bytes:
     """Self-describing JSON for a value with no annotation."""
     try:
         return to_json(_open_form().dump(value, 0))
-    except _FAILURES as failure:
+    except FAILURES as failure:
         raise _untyped_codec(())._invalid(failure, value) from failure.__cause__
 
 
