@@ -6,6 +6,7 @@ import sqlite3
 import subprocess
 import sys
 from contextlib import closing
+from itertools import count, islice
 from pathlib import Path
 
 import pytest
@@ -14,7 +15,7 @@ import sqlite_utils
 from wow._errors import CorruptStoreError, StoreError, StoreLockedError
 from wow._stores.protocol import Change
 from wow._stores.sqlite import SQLiteStore
-from wow._stores.sqlite.request_index import request_hash
+from wow._stores.sqlite.request_index import request_hashes
 from wow_testing.store_contract import PROGRAM, all_receipts, event, whole_log, whole_stream
 
 PRELUDE = """
@@ -164,16 +165,30 @@ def test_the_wal_stays_bounded_beside_a_reader(path):
         assert Path(f"{path}-wal").stat().st_size < 8_000_000
 
 
-def test_two_requests_with_one_hash_keep_their_own_receipts(path):
-    # Ids that share a CRC-32 give every request the same hash.
-    assert request_hash(PROGRAM, b"plumless", b"r") == request_hash(PROGRAM, b"buckeroo", b"r")
-    changes = [event("plumless", 1, b"r", expires=1), event("buckeroo", 1, b"r", expires=2)]
-    for change in changes:
-        with opened(path) as store:
-            assert store.commit([change], 0).conflicts == {}
+@pytest.mark.parametrize("tail_limit", [1, 1000])
+@pytest.mark.parametrize("sizes", [[2], [1, 1]])
+def test_two_requests_with_one_hash_keep_their_own_receipts(path, sizes, tail_limit):
+    twins = b"12723626", b"30381332"
+    assert len(set(request_hashes((PROGRAM, "a", each) for each in twins))) == 1
+    changes = [event("a", n, each, expires=n) for n, each in enumerate(twins, 1)]
+    remaining = iter(changes)
+    for size in sizes:
+        with opened(path, tail_limit=tail_limit) as store:
+            assert store.commit(list(islice(remaining, size)), 0).conflicts == {}
+            store.tidy()
     with opened(path) as store:
         for change in changes:
             assert store.commit([change], 0).conflicts == {0: change.receipt}
+        store.verify()
+
+
+def test_a_reader_lists_the_spaces_whenever_the_runtime_commits(path):
+    with opened(path) as store, opened(path, read_only=True) as reader:
+        names = map(str, count())
+        reader._database.connection.set_trace_callback(
+            lambda _: store.commit([Change(0, "", rows=[(next(names), b"", b"0")])], 0)
+        )
+        assert set(reader.spaces()) <= set(store.spaces()) != set()
 
 
 def test_a_store_whose_receipts_expire_stops_growing(path):
@@ -312,9 +327,9 @@ def test_a_backup_is_not_mixed_with_the_wal_of_the_store_it_replaces(path):
     [
         "UPDATE records SET body = '[9]' WHERE position = 7",
         "UPDATE records SET body = NULL WHERE position = 7",
-        "UPDATE records SET id = 'b' WHERE position = 7",
-        "UPDATE records SET version = 9 WHERE position = 7",
-        "UPDATE records SET log = 2 WHERE position = 7",
+        "UPDATE records SET head = json_set(head, '$[1]', 'b') WHERE position = 7",
+        "UPDATE records SET head = json_set(head, '$[2]', 9) WHERE position = 7",
+        "UPDATE records SET head = json_set(head, '$[0]', 2) WHERE position = 7",
         "DELETE FROM records WHERE position = 7",
     ],
 )
@@ -338,7 +353,7 @@ def test_an_edited_event_is_reported_with_its_file_and_place(path, statement, ta
         "UPDATE rows SET key = x'00' WHERE rowid = 3",
         "UPDATE commits SET receipts = x'90' WHERE hashes != '[]'",
         "DELETE FROM commits WHERE number = (SELECT min(number) FROM commits)",
-        "DELETE FROM young_requests",
+        "DELETE FROM requests",
         "DELETE FROM stream_index WHERE id = 'b'",
         "DELETE FROM log_index WHERE last = (SELECT min(last) FROM log_index)",
         "UPDATE progress SET body = replace(body, '\"removed\":0', '\"removed\":1')",
@@ -364,15 +379,18 @@ def test_no_other_connection_can_delete_a_row(path):
         SQLiteStore(path)
 
 
-@pytest.mark.parametrize("table", ["young_requests", "old_requests"])
 @pytest.mark.parametrize(
     "statement",
-    ["DELETE FROM {0}", "UPDATE {0} SET hash = hash + 1", "UPDATE {0} SET number = number + 1"],
+    [
+        "DELETE FROM requests",
+        "UPDATE requests SET hash = hash + 1",
+        "UPDATE requests SET number = number + 1",
+    ],
 )
-def test_a_retry_is_not_applied_again_past_a_damaged_request_index(path, table, statement):
+def test_a_retry_is_not_applied_again_past_a_damaged_request_index(path, statement):
     with opened(path, tail_limit=1) as store:
         fill(store, last=40)
-    edit(path, f"{statement.format(table)} WHERE hash = (SELECT min(hash) FROM {table})")
+    edit(path, f"{statement} WHERE hash = (SELECT min(hash) FROM requests)")
     with opened(path) as store:
         with pytest.raises(CorruptStoreError, match="request index"):
             store.commit([event("a", 41, b"%d" % n) for n in range(1, 41)], 0)

@@ -41,17 +41,20 @@ class Contents:
         self._saved = self.progress.number
 
     def commit(self, changes: Sequence[Change], now: float) -> Commit:
-        while max(self.logs.backlog(), self.receipts.index.backlog()) > _MAX_BACKLOG:
+        index = self.receipts.index()
+        while self.logs.backlog() > _MAX_BACKLOG or index.backlog() > _MAX_BACKLOG:
             self.tidy()
         # Nearly always every request is new, and one statement both checks that and commits.
         group = Group(changes, self.progress.position)
-        self.receipts.index.check(group.hashes)
-        if group.plain and not self.receipts.index.in_memory(group.hashes):
+        number = self.progress.number + 1
+        index.check(group.hashes)
+        if group.plain and index.add_if_new(number, group.hashes):
             try:
                 self._append(group, ask=True)
             except sqlite3.IntegrityError as error:
                 if str(error) != ALREADY_ASKED:
                     raise
+                index.take_back(number, group.hashes)
             else:
                 return Commit({}, self.progress.position)
         return self._commit_with_lookups(changes, group, now)
@@ -62,8 +65,7 @@ class Contents:
         number = self.progress.number + 1
         self._database.call(group.procedure, group.arguments(number, ask=ask))
         self.progress.number, self.progress.position = number, group.position
-        self.logs.add(group.first_position, group.records)
-        self.receipts.index.add(number, group.hashes)
+        self.logs.add(group.first_position, group.heads, group.records_bytes)
 
     def _commit_with_lookups(self, changes: Sequence[Change], group: Group, now: float) -> Commit:
         found = self.receipts.find(
@@ -84,15 +86,15 @@ class Contents:
                         self.logs.erase(log, change.id)
                     if change.program in change.erases:
                         self.receipts.erase(change.program, change.id)
-                self.receipts.index.make_room(group.hashes)
                 self._append(group, ask=False)
+                self.receipts.index().add(self.progress.number, group.hashes)
         return Commit(conflicts, self.progress.position)
 
     def tidy(self) -> int:
         """Do a slice of each kind of upkeep that is due, and say how many streams were indexed."""
         streams = 0
-        if self.receipts.index.backlog() >= 1:
-            self.receipts.index.write_slice()
+        if self.receipts.index().backlog() >= 1:
+            self.receipts.index().write_slice()
             self._saved = self.progress.number
         if self.logs.is_indexing() and not (streams := self.logs.write_streams()):
             with self._transaction():

@@ -9,9 +9,9 @@ import sqlite3
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Final, TypeVar
-from zlib import crc32
 
 import msgspec
+from xxhash import xxh32_intdigest as xxh32
 
 from ..._errors import CorruptStoreError, OutcomeUnknown, StoreError, WowError
 from ..protocol import PAGE_BYTES
@@ -35,6 +35,8 @@ _ROLLED_BACK: Final = {
 
 pack: Final = msgspec.msgpack.Encoder().encode
 _encode_json: Final = msgspec.json.Encoder().encode
+encode_lines: Final = msgspec.json.Encoder().encode_lines
+numbers: Final = msgspec.json.Decoder(list[int])
 
 
 def to_json(value: object) -> str:
@@ -42,12 +44,22 @@ def to_json(value: object) -> str:
 
 
 def checksum(*values: object) -> int:
-    return crc32(pack(values))
+    return xxh32(pack(values))
 
 
 def joined(expression: str) -> str:
     """SQL for all the values of an expression as one blob, to be split at `SEPARATOR`."""
     return f"CAST(coalesce(group_concat({expression}, CAST(x'ff' AS TEXT)), '') AS BLOB)"
+
+
+def high(pair: str) -> str:
+    """SQL for `a`, given `a << 32 | b`."""
+    return f"({pair} >> 32)"
+
+
+def low(pair: str) -> str:
+    """SQL for `b`, given `a << 32 | b`."""
+    return f"({pair} & 0xffffffff)"
 
 
 def _code(fault: BaseException) -> int:

@@ -4,28 +4,21 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from heapq import nsmallest
-from itertools import chain, islice
+from itertools import chain
 from typing import Final
-
-import msgspec
 
 from ..protocol import LogPage, Stream, StreamRange
 from . import log_index, records, stream_index
 from .database import Database, to_json
 from .progress import Progress
-from .records import MAX_PAGE_RECORDS, NewRecord
-from .stream_index import Run, StreamKey
+from .records import MAX_PAGE_RECORDS, Head
+from .stream_index import Run
 
 _TAIL_BYTES: Final = 16 * 1024 * 1024  # opening reads the tail's bodies, to check them
 _SLICE_STREAMS: Final = 400
-_SLICE_POSITIONS: Final = 8192
+_SLICE_POSITIONS: Final = 3000
 
 _DELETE: Final = "DELETE FROM records WHERE position IN (SELECT value FROM json_each(?))"
-_OF_ID: Final = """
-    SELECT json_group_array(position) FROM json_each(?) CROSS JOIN records AS r ON position = value
-    WHERE r.id = ?
-"""
-_positions: Final = msgspec.json.Decoder(set[int])
 
 
 class _Tail:
@@ -39,26 +32,32 @@ class _Tail:
     def __len__(self) -> int:
         return sum(map(len, self.logs.values()))
 
-    def add(self, placed: Iterable[tuple[int, NewRecord]]) -> None:
-        current, size_bytes = None, 0
-        for position, (log, id, version, _, _, size) in placed:
+    def add(self, placed: Iterable[tuple[int, Head]], size_bytes: int) -> None:
+        current = None
+        for position, (log, id, version) in placed:
             if log != current:
                 current, positions, streams = log, self.logs[log], self.streams[log]
             positions.append(position)
-            size_bytes += size
             if id in streams:
                 streams[id].append(position)
             elif version:
                 streams[id] = [version, position]
         self.size_bytes += size_bytes
 
-    def runs(self) -> Iterator[tuple[StreamKey, Run]]:
-        """In the index's order. A stream that is erased meanwhile is passed over."""
+    def slices(self) -> Iterator[tuple[int, list[str]]]:
+        """A log and a few of its ids at a time, in the index's order."""
         for log in sorted(self.streams):
             streams = self.streams[log]
+            ids: list[str] = []
+            count = 0
             for id in sorted(streams):
-                if id in streams:
-                    yield (log, id), streams[id]
+                ids.append(id)
+                count += len(streams.get(id, ()))
+                if len(ids) == _SLICE_STREAMS or count >= _SLICE_POSITIONS:
+                    yield log, ids
+                    ids, count = [], 0
+            if ids:
+                yield log, ids
 
 
 class Logs:
@@ -70,18 +69,16 @@ class Logs:
         self._growing = _Tail()
         self._frozen = _Tail()
         self._frozen_through = progress.indexed
-        self._unwritten = self._frozen.runs()
-        self._growing.add(
-            (position, (log, id, version, 0, 0, size))
-            for position, log, id, version, size in records.checked_keys(database, progress.indexed)
-        )
+        self._unwritten = self._frozen.slices()
+        for page in records.scan(database, progress.indexed):
+            self._growing.add(page.heads(), sum(map(len, page.bodies)))
         if len(self._growing) + progress.removed != progress.position - progress.indexed:
             absent = set(range(progress.indexed + 1, progress.position + 1))
             absent.difference_update(*self._growing.logs.values())
             raise database.damaged(f"a record is missing, at a position in {sorted(absent)[:20]}")
 
-    def add(self, first_position: int, new: Sequence[NewRecord]) -> None:
-        self._growing.add(enumerate(new, first_position))
+    def add(self, first_position: int, heads: Sequence[Head], size_bytes: int) -> None:
+        self._growing.add(enumerate(heads, first_position), size_bytes)
 
     def backlog(self) -> float:
         """The size of the growing tail, as a share of its limit."""
@@ -95,55 +92,56 @@ class Logs:
                 return False
             self._frozen, self._growing = self._growing, _Tail()
             self._frozen_through = self._progress.position
-            self._unwritten = self._frozen.runs()
+            self._unwritten = self._frozen.slices()
         return True
 
     def write_streams(self) -> int:
         """Index a slice of the frozen streams, and say how many. After none, `finish` is due."""
-        runs, count = [], 0
-        for key, run in islice(self._unwritten, _SLICE_STREAMS):
-            runs.append((key, run))
-            if (count := count + len(run)) >= _SLICE_POSITIONS:
-                break
-        stream_index.write(self._database, runs)
-        return len(runs)
+        log, ids = next(self._unwritten, (0, []))
+        if ids:
+            streams = self._frozen.streams[log]  # which lacks those that have been erased
+            stream_index.write(
+                self._database, log, [(id, streams[id]) for id in ids if id in streams]
+            )
+        return len(ids)
 
     def finish(self) -> None:
         """Index the frozen tail's logs, and drop it. Progress must be saved along with this."""
         progress = self._progress
-        log_index.write(self._database, self._frozen.logs)
+        for log, positions in self._frozen.logs.items():
+            log_index.write(self._database, log, positions)
         self._frozen = _Tail()
         progress.indexed = self._frozen_through
         progress.removed = progress.position - progress.indexed - len(self._growing)
 
     def streams(self, ranges: Sequence[StreamRange]) -> list[Stream]:
         located = self._locate(ranges)
-        bodies = records.fetch(self._database, [each for held, _ in located for each in held])
-        if bodies is None:
-            return [Stream(records.fetch_page(self._database, held), n) for held, n in located]
-        remaining = iter(bodies)
-        return [Stream(list(islice(remaining, len(held))), length) for held, length in located]
+        database = self._database
+        page = records.fetch(database, [each for held, _ in located for each in held])
+        if page is None:
+            return [Stream(records.fetch_page(database, held).bodies, n) for held, n in located]
+        bodies, end = page.bodies, 0
+        return [Stream(bodies[end : (end := end + len(held))], n) for held, n in located]
 
     def _locate(self, ranges: Sequence[StreamRange]) -> list[tuple[list[int], int]]:
         """The positions of a page of each range, and the length of its stream."""
-        ranges = [(log, id, after, min(n, MAX_PAGE_RECORDS)) for log, id, after, n in ranges]
+        ranges = [it if it[3] <= MAX_PAGE_RECORDS else (*it[:3], MAX_PAGE_RECORDS) for it in ranges]
         if self._progress.indexed:
-            indexed = stream_index.look_up(self._database, ranges)
+            located = stream_index.look_up(self._database, ranges)
         else:
-            indexed = [([], 0) for _ in ranges]
-        located = []
-        for (log, id, after, limit), (positions, length) in zip(ranges, indexed, strict=True):
-            for tail in self._frozen, self._growing:
-                if run := tail.streams[log].get(id):
+            located = [([], 0) for _ in ranges]
+        for streams in filter(None, (self._frozen.streams, self._growing.streams)):
+            for index, (log, id, after, limit) in enumerate(ranges):
+                if run := streams[log].get(id):
+                    positions, length = located[index]
                     if run[0] > length + 1:
                         raise self._database.damaged(
                             f"version {length + 1} of {id!r} in log {log} is missing"
                         )
-                    length = run[0] + len(run) - 2
                     if wanted := limit - len(positions):
                         start = after + len(positions) + 2 - run[0]
                         positions += run[start : start + wanted]
-            located.append((positions, length))
+                    located[index] = positions, run[0] + len(run) - 2
         return located
 
     def stream_ids(self, program: int, after: str, limit: int) -> list[str]:
@@ -155,7 +153,7 @@ class Logs:
     def read(self, log: int, after: int, limit: int) -> LogPage:
         limit = min(limit, MAX_PAGE_RECORDS)
         positions = self._next_positions(log, after, limit)
-        bodies = records.fetch_page(self._database, positions)
+        bodies = records.fetch_page(self._database, positions).bodies
         if len(bodies) == len(positions) < limit:
             return LogPage(positions, bodies, max(after, self._progress.position))
         del positions[len(bodies) :]
@@ -194,9 +192,10 @@ class Logs:
         if not doomed and not self.stream_ids(log, "", 1):
             # A topic has no index by id, so all of it is searched.
             after = 0
-            while page := self._next_positions(log, after, MAX_PAGE_RECORDS):
-                doomed |= self._database.decoded(_positions, _OF_ID, to_json(page), id)
-                after = page[-1]
+            while positions := self._next_positions(log, after, MAX_PAGE_RECORDS):
+                for after, (_, owner, _) in records.fetch_page(self._database, positions).heads():
+                    if owner == id:
+                        doomed.add(after)
         self.remove(log, doomed)
         stream_index.remove(self._database, log, id)
         for tail in self._frozen, self._growing:
@@ -206,10 +205,11 @@ class Logs:
         """Check each record, and that both indexes list the same ones as the table holds."""
         database, indexed = self._database, self._progress.indexed
         in_logs = in_streams = 0
-        for position, log, id, version, _ in records.checked_keys(database, 0):
-            if position <= indexed:
-                in_logs += hash((position, log))
-                in_streams += hash((position, log, id, version)) if version else 0
+        for page in records.scan(database, 0):
+            for position, (log, id, version) in page.heads():
+                if position <= indexed:
+                    in_logs += hash((position, log))
+                    in_streams += hash((position, log, id, version)) if version else 0
         if in_logs != sum(map(hash, log_index.entries(database))):
             for position, _ in log_index.entries(database):
                 records.fetch(database, [position])

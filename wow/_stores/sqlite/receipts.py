@@ -3,21 +3,20 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Final, TypeAlias
-from zlib import crc32
 
 import msgspec
+from xxhash import xxh32_intdigest as xxh32
 
 from ..protocol import PAGE_BYTES, Receipt, RequestKey
-from .database import Database, checksum, pack, to_json
+from .database import Database, checksum, numbers, pack, to_json
 from .progress import Progress
-from .request_index import RequestIndex, request_hash
+from .request_index import RequestIndex, request_hashes
 
 Entry: TypeAlias = tuple[int, str, bytes, Receipt]  # program, id, request, receipt
 # Receipts, each with the number of the commit that holds it.
 Found: TypeAlias = dict[RequestKey, tuple[int, Receipt]]
 
 _PURGED_PER_EXPIRED: Final = 3
-_STRIDE_BYTES: Final = 5120  # for more, zlib lets go of the GIL, which is slow to come back
 
 _HEADS: Final = """
     SELECT number, position, expires, hashes, checksum FROM commits WHERE number > ? ORDER BY number
@@ -32,40 +31,37 @@ _NEXT: Final = """
     ) WHERE number > ?1
 """
 _entries: Final = msgspec.msgpack.Decoder(list[Entry])
-_hashes: Final = msgspec.json.Decoder(list[int])
-
-
-def _blob_checksum(blob: bytes, value: int) -> int:
-    for start in range(0, len(blob), _STRIDE_BYTES):
-        value = crc32(blob[start : start + _STRIDE_BYTES], value)
-    return value
 
 
 def commit_row(
-    number: int, position: int, expires: float, hashes: str, entries: Sequence[Entry]
+    number: int, position: int, expires: float, hashes: Sequence[int], entries: Sequence[Entry]
 ) -> tuple[object, ...]:
-    blob = pack(entries)
+    blob, listed = pack(entries), to_json(hashes)
     expires += 0.0  # as SQLite reads it back: a float, and never a negative zero
-    head = checksum(number, position, expires, hashes)
-    return number, position, expires, head, hashes, _blob_checksum(blob, number), blob
-
-
-def _hash_all(keys: Sequence[RequestKey] | Sequence[Entry]) -> list[int]:
-    return [request_hash(key[0], key[1].encode(), key[2]) for key in keys]
+    head = checksum(number, position, expires, listed)
+    return number, position, expires, head, listed, xxh32(blob, number), blob
 
 
 class Receipts:
     def __init__(self, database: Database, progress: Progress, tail_limit: int) -> None:
-        """Rebuild the index's tail, and carry `progress` on to the last commit."""
+        """Carry `progress` on to the last commit."""
         self._database = database
         self._progress = progress
-        self.index = RequestIndex(database, progress, tail_limit)
-        for number, position, hashes in self._heads(min(progress.shards)):
-            self.index.restore(number, hashes)
-            if number > progress.number + 1:
+        self._tail_limit = tail_limit
+        self._index: RequestIndex | None = None
+        for number, position, _ in self._heads(progress.number):
+            if number != progress.number + 1:
                 raise database.damaged(f"commit {progress.number + 1} is missing")
-            if number > progress.number:
-                progress.number, progress.position = number, position
+            progress.number, progress.position = number, position
+
+    def index(self) -> RequestIndex:
+        """The first call rebuilds its tail, which one that only follows the logs never needs."""
+        if self._index is None:
+            index = RequestIndex(self._database, self._progress, self._tail_limit)
+            for number, _, hashes in self._heads(min(self._progress.shards)):
+                index.restore(number, hashes)
+            self._index = index
+        return self._index
 
     def _heads(self, after: int) -> Iterator[tuple[int, int, list[int]]]:
         """The number, position and hashes of each commit past a number."""
@@ -75,14 +71,14 @@ class Receipts:
             if checksum(number, position, expires, hashes) != stored:
                 raise database.damaged(f"commit {number} fails its checksum")
             listed.discard(number)
-            yield number, position, _hashes.decode(hashes)
+            yield number, position, numbers.decode(hashes)
         if listed:
             raise database.damaged(f"commit {min(listed)} is missing")
 
     def _load(self, number: int) -> list[Entry]:
         database = self._database
         match database.execute(_LOAD, (number,)).fetchall():
-            case [(bytes(blob), stored)] if _blob_checksum(blob, number) == stored:
+            case [(bytes(blob), stored)] if xxh32(blob, number) == stored:
                 return _entries.decode(blob)
             case [] if not database.value("SELECT count(*) FROM expiries WHERE number = ?", number):
                 return []
@@ -92,10 +88,12 @@ class Receipts:
         """The receipts, live or not, of those requests that have one."""
         wanted = set(keys)
         requests = {key[2] for key in keys}
-        numbers = {number for _, number in self.index.look_up(_hash_all(keys))} if keys else ()
+        holders = (
+            {number for _, number in self.index().look_up(request_hashes(keys))} if keys else ()
+        )
         return {
             (program, id, request): (number, receipt)
-            for number in numbers
+            for number in holders
             for program, id, request, receipt in self._load(number)
             if request in requests and (program, id, request) in wanted
         }
@@ -117,7 +115,7 @@ class Receipts:
             execute("DELETE FROM expiries WHERE number = ?", (number,))
             return
         expires = min(entry[3].expires for entry in entries)
-        row = commit_row(number, 0, expires, to_json(_hash_all(entries)), entries)
+        row = commit_row(number, 0, expires, request_hashes(entries), entries)
         execute("INSERT OR REPLACE INTO commits VALUES (?, ?, ?, ?, ?, ?, ?)", row)
         execute("INSERT OR REPLACE INTO expiries VALUES (?, ?)", (number, expires))
 
@@ -135,18 +133,18 @@ class Receipts:
                 SELECT number FROM commits WHERE number > ?2 AND expires <= ?1 LIMIT ?3
             )
         """
-        return self._database.decoded(_hashes, query, now, saved, limit)
+        return self._database.decoded(numbers, query, now, saved, limit)
 
-    def expire(self, numbers: Sequence[int], now: float, limit: int) -> bool:
+    def expire(self, due: Sequence[int], now: float, limit: int) -> bool:
         removed = 0
-        for number in numbers:
+        for number in due:
             entries = self._load(number)
             live = [entry for entry in entries if now < entry[3].expires]
             self._rewrite(number, live)
             removed += max(1, len(entries) - len(live))
             if removed >= limit:
                 break
-        self.index.purge(removed * _PURGED_PER_EXPIRED)
+        self.index().purge(removed * _PURGED_PER_EXPIRED)
         return removed >= limit
 
     def scan(
@@ -173,7 +171,7 @@ class Receipts:
         for number, _, hashes in self._heads(0):
             self._load(number)
             commits = defaultdict(set)
-            for each, holder in self.index.look_up(hashes):
+            for each, holder in self.index().look_up(hashes):
                 commits[holder].add(each)
             if commits[number] != set(hashes):
                 raise self._database.damaged(f"the request index lacks part of commit {number}")

@@ -1,28 +1,31 @@
-"""The table of rows: values under ordered keys."""
+"""The table of rows: values under ordered keys.
+
+A row's checksum is `xxh32(value, xxh32(key, xxh32(space)))`.
+"""
 
 from collections.abc import Sequence
 from itertools import repeat
 from typing import Final
-from zlib import crc32
 
 import msgspec
+from xxhash import xxh32_intdigest as xxh32
 
 from ..protocol import MAX_KEY_BYTES, RowKey
-from .database import SEPARATOR, Database, joined, to_json
+from .database import SEPARATOR, Database, high, joined, low, to_json
 
 _MAX_KEYS: Final = 4096
 
-_SPACE: Final = "json_extract(j.value, '$[0]')"
-_KEY: Final = "substr(?2, json_extract(j.value, '$[1]'), json_extract(j.value, '$[2]'))"
+# The keys that are asked for are in a blob, and each item of `j` is `start << 32 | length: space`.
+_ASKED: Final = f"(j.value, substr(?2, {high('j.key')} + 1, {low('j.key')}))"
 # Each value has a dot in front, because `group_concat` puts no separator after empty ones.
 _VALUES: Final = joined("'.' || coalesce(r.value, '')")
 _GET: Final = f"""
     SELECT json_group_array(CASE
         WHEN r.rowid IS NOT NULL THEN coalesce(r.checksum + 0, -1)
-        ELSE (SELECT -1 FROM rows INDEXED BY row_witness WHERE space = {_SPACE} AND key = {_KEY})
+        ELSE (SELECT -1 FROM rows AS w INDEXED BY row_witness WHERE (w.space, w.key) = {_ASKED})
     END), {_VALUES}
     FROM json_each(?1) AS j LEFT JOIN rows AS r INDEXED BY rows_by_key
-    ON r.space = {_SPACE} AND r.key = {_KEY}
+    ON (r.space, r.key) = {_ASKED}
 """
 _RANGE: Final = "WHERE space = ?1 AND key >= ?2 AND key < ?3 ORDER BY key {order} LIMIT ?4"
 # The keys come from one index and the values through the other, and the checksums tie them.
@@ -34,13 +37,16 @@ _SCAN: Final = f"""
     FROM (SELECT checksum, value FROM rows INDEXED BY rows_by_key {_RANGE}) AS r
 """
 _SCANS: Final = {False: _SCAN.format(order="ASC"), True: _SCAN.format(order="DESC")}
-_SPACES: Final = """
+_SPACES_IN: Final = """(
     WITH RECURSIVE spaces (name) AS (
         SELECT min(space) FROM rows INDEXED BY {index} UNION
         SELECT (SELECT min(space) FROM rows INDEXED BY {index} WHERE space > name)
         FROM spaces WHERE name IS NOT NULL
     )
     SELECT json_group_array(name) FROM spaces WHERE name IS NOT NULL
+)"""
+_SPACES: Final = f"""
+    SELECT {_SPACES_IN.format(index="rows_by_key")}, {_SPACES_IN.format(index="row_witness")}
 """
 _PAST_EVERY_KEY: Final = b"\xff" * (MAX_KEY_BYTES + 1)
 
@@ -48,17 +54,13 @@ _checksums: Final = msgspec.json.Decoder(list[int | None])
 _names: Final = msgspec.json.Decoder(list[str])
 
 
-def row_checksum(space: str, key: bytes, value: bytes) -> int:
-    return crc32(value, crc32(key, crc32(space.encode(), len(key))))
-
-
 def get(database: Database, keys: Sequence[RowKey]) -> list[bytes | None]:
     if not keys:
         return []
-    blob = bytearray(b".")  # `substr` of an empty blob is NULL
-    places = []
+    blob, places = bytearray(), {}
     for space, key in keys:
-        places.append((space, len(blob) + 1, len(key)))
+        blob += b"."  # so that no two keys start alike, and the blob is not empty
+        places[len(blob) << 32 | len(key)] = space
         blob += key
     read = database.row if len(keys) == 1 else database.bounded_row
     if len(keys) > _MAX_KEYS or (row := read(_GET, to_json(places), blob)) is None:
@@ -82,19 +84,19 @@ def scan(
     digits, count, total, blob = row
     keys = list(map(bytes.fromhex, (digits or "").split(".")[1:]))
     values = _values(blob) if count else []
-    # `row_checksum` of each row, with no loop in Python.
-    seeds = map(crc32, keys, map(crc32, repeat(space.encode()), map(len, keys)))
-    if len(keys) != len(values) or total != sum(map(crc32, values, seeds)):
+    seeds = map(xxh32, keys, repeat(xxh32(space.encode())))
+    if len(keys) != len(values) or total != sum(map(xxh32, values, seeds)):
         get(database, [(space, key) for key in keys])  # which names the row, if one is to blame
         raise database.damaged(f"the index of the rows in space {space!r} does not match them")
     return list(zip(keys, values, strict=True))
 
 
 def spaces(database: Database) -> list[str]:
-    names = database.decoded(_names, _SPACES.format(index="rows_by_key"))
-    if names != database.decoded(_names, _SPACES.format(index="row_witness")):
+    # In one statement, since another process may commit between two.
+    names, witnessed = database.row(_SPACES)
+    if names != witnessed:
         raise database.damaged("the indexes of the rows differ in their spaces")
-    return names
+    return _names.decode(names)
 
 
 def verify(database: Database) -> None:
@@ -112,6 +114,6 @@ def _values(blob: bytes) -> list[bytes]:
 
 
 def _check(database: Database, space: str, key: bytes, value: bytes, stored: int) -> bytes:
-    if row_checksum(space, key, value) != stored:
+    if xxh32(value, xxh32(key, xxh32(space.encode()))) != stored:
         raise database.damaged(f"row {key!r} in space {space!r} fails its checksum")
     return value

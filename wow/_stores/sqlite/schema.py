@@ -14,13 +14,12 @@ DELETION_PERMIT: Final = "only_wow_may_delete_rows"
 # or count in a B-tree can hide an entry. So keys are kept again in a *witness*, which must agree.
 DEFINITIONS: Final = (
     "CREATE TABLE progress (body TEXT, checksum INTEGER)",
-    "CREATE TABLE records (position INTEGER PRIMARY KEY, log INTEGER, id TEXT, version INTEGER,"
-    " body TEXT, checksum INTEGER)",
-    "CREATE TABLE stream_index (log INTEGER, id TEXT, first INTEGER, positions TEXT,"
-    " checksum INTEGER, PRIMARY KEY (log, id, first)) WITHOUT ROWID",
+    "CREATE TABLE records (position INTEGER PRIMARY KEY, checksum INTEGER, head TEXT, body TEXT)",
+    "CREATE TABLE stream_index (log INTEGER, id TEXT, first INTEGER, chunk TEXT,"
+    " PRIMARY KEY (log, id, first)) WITHOUT ROWID",
     "CREATE INDEX stream_witness ON stream_index (log, id, first)",
-    "CREATE TABLE log_index (log INTEGER, last INTEGER, size INTEGER, positions TEXT,"
-    " checksum INTEGER, PRIMARY KEY (log, last)) WITHOUT ROWID",
+    "CREATE TABLE log_index (log INTEGER, last INTEGER, size INTEGER, chunk TEXT,"
+    " PRIMARY KEY (log, last)) WITHOUT ROWID",
     "CREATE INDEX log_witness ON log_index (log, last, size)",
     "CREATE TABLE rows (space TEXT, key BLOB, checksum INTEGER, value TEXT)",
     "CREATE UNIQUE INDEX rows_by_key ON rows (space, key)",
@@ -30,9 +29,7 @@ DEFINITIONS: Final = (
     " checksum INTEGER, hashes TEXT, receipts_checksum INTEGER, receipts BLOB)",
     "CREATE TABLE expiries (number INTEGER PRIMARY KEY, expires REAL)",
     "CREATE INDEX expiries_by_time ON expiries (expires)",
-    "CREATE TABLE young_requests (hash INTEGER, number INTEGER, PRIMARY KEY (hash, number))"
-    " WITHOUT ROWID",
-    "CREATE TABLE old_requests (hash INTEGER, number INTEGER, PRIMARY KEY (hash, number))"
+    "CREATE TABLE requests (hash INTEGER, number INTEGER, PRIMARY KEY (hash, number))"
     " WITHOUT ROWID",
     "CREATE TABLE request_sums (bucket INTEGER PRIMARY KEY, total INTEGER)",
 )
@@ -48,14 +45,14 @@ CREATE VIEW events AS SELECT
     position,
     (
         SELECT CAST(key AS TEXT) FROM rows
-        WHERE space = 'programs' AND json_extract(value, '$.number') = log
+        WHERE space = 'programs' AND json_extract(value, '$.number') = json_extract(head, '$[0]')
     ) AS program,
-    id,
-    version,
+    json_extract(head, '$[1]') AS id,
+    json_extract(head, '$[2]') AS version,
     json_extract(body, '$[2]') AS at,
     json_extract(body, '$[4]."$type"') AS type,
     json_extract(body, '$[4]') AS data,
     json_extract(body, '$[5]') AS request_id,
     json_extract(body, '$[6]') AS sender
-FROM records WHERE version > 0;
+FROM records WHERE json_extract(head, '$[2]') > 0;
 """

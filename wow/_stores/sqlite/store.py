@@ -65,7 +65,7 @@ class SQLiteStore:
                 self._database, self._mark = files.open_for_writing(self._path, resources)
             self._checkpoints = Checkpoints(self._database)
             if not self._follows:
-                self._loaded()
+                self._loaded().receipts.index()
             self._resources = resources.pop_all()
 
     @contextmanager

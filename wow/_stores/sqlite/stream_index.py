@@ -1,43 +1,42 @@
 """The positions of each stream's events, in chunks keyed by their first version."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Final, TypeAlias
+from typing import Annotated, Final, TypeAlias
 
 import msgspec
+from xxhash import xxh32_intdigest as xxh32
 
 from ..protocol import StreamRange
-from .database import Database, checksum, to_json
+from .database import Database, encode_lines, numbers, pack, to_json
 
-StreamKey: TypeAlias = tuple[int, str]
 # A version, followed by the positions of that event and the next ones.
 Run: TypeAlias = list[int]
-_Chunk: TypeAlias = tuple[int, str, int, list[int], int]  # log, id, first, positions, checksum
+# A short run, followed by the checksum of its log, its id and itself.
+_Chunk: TypeAlias = list[int]
 
 _CHUNK_POSITIONS: Final = 80  # few enough that a chunk needs no overflow page
-_CHUNK: Final = """
-    '[' || log || ',' || json_quote(s.id) || ',' || first || ',' || positions || ','
-    || checksum || ']'
-"""
-_KEY: Final = "(json_extract(value, '$[0]'), json_extract(value, '$[1]'))"
-_TABLE: Final = "stream_index AS s INDEXED BY sqlite_autoindex_stream_index_1"
-_WITNESS: Final = "stream_index AS s INDEXED BY stream_witness"
-_LAST: Final = f"WHERE (log, s.id) = {_KEY} ORDER BY first DESC LIMIT 1"
-# For each range: its chunks, the stream's last chunk, and where the witness says that one begins.
+_TABLE: Final = "stream_index INDEXED BY sqlite_autoindex_stream_index_1"
+_WITNESS: Final = "stream_index INDEXED BY stream_witness"
+_ASKED: Final = "WHERE log = asked_log AND id = asked_id"
+# For each range: its chunks and the next one, and where the witness says that the last one begins.
 _LOOK_UP: Final = f"""
-    SELECT '[' || group_concat('[[' || coalesce((
-        SELECT group_concat({_CHUNK}) FROM {_TABLE}
-        WHERE (log, s.id) = {_KEY}
-            AND first > json_extract(value, '$[2]') + 1 - {_CHUNK_POSITIONS}
-            AND first <= json_extract(value, '$[2]') + json_extract(value, '$[3]')
-    ), '') || '],' || coalesce((SELECT {_CHUNK} FROM {_TABLE} {_LAST}), 'null')
-    || ',' || coalesce((SELECT first FROM {_WITNESS} {_LAST}), 0) || ']') || ']'
-    FROM json_each(?)
+    WITH ranges (asked_log, asked_id, after, size) AS MATERIALIZED (
+        SELECT {", ".join(f"json_extract(value, '$[{n}]')" for n in range(4))} FROM json_each(?)
+    )
+    SELECT '[' || group_concat(printf(
+        '[[%s],%d]',
+        (
+            SELECT group_concat(chunk) FROM {_TABLE} {_ASKED}
+            AND first > after + 1 - {_CHUNK_POSITIONS}
+            AND first <= after + size + {_CHUNK_POSITIONS}
+        ),
+        (SELECT first FROM {_WITNESS} {_ASKED} ORDER BY first DESC LIMIT 1)
+    )) || ']' FROM ranges
 """
+# Each item is `chunk: id`, and a cast reads the number that a text starts with.
 _INSERT: Final = """
-    INSERT OR REPLACE INTO stream_index SELECT
-        json_extract(value, '$[0]'), json_extract(value, '$[1]'), json_extract(value, '$[2]'),
-        json_extract(value, '$[3]'), json_extract(value, '$[4]')
-    FROM json_each(?)
+    INSERT OR REPLACE INTO stream_index
+    SELECT ?, value, CAST(substr(key, 2) AS INTEGER), key FROM json_each(?)
 """
 _NEXT_IDS: Final = """
     WITH RECURSIVE ids (name) AS (
@@ -47,42 +46,54 @@ _NEXT_IDS: Final = """
     )
     SELECT json_group_array(name) FROM ids WHERE name > ?2
 """
-_found: Final = msgspec.json.Decoder(list[tuple[list[_Chunk], _Chunk | None, int]])
+_found: Final = msgspec.json.Decoder(list[tuple[list[_Chunk], Annotated[int, msgspec.Meta(ge=0)]]])
 _ids: Final = msgspec.json.Decoder(list[str])
-_chunks: Final = msgspec.json.Decoder(list[_Chunk])
 
 
-def write(database: Database, runs: Iterable[tuple[StreamKey, Run]]) -> None:
+def write(database: Database, log: int, runs: Iterable[tuple[str, Run]]) -> None:
     """Index runs. After a crash a run is written again, as long or longer, over its own chunks."""
-    chunks = []
-    for (log, id), run in runs:
-        for start in range(1, len(run), _CHUNK_POSITIONS):
-            chunk = log, id, run[0] + start - 1, run[start : start + _CHUNK_POSITIONS]
-            chunks.append((*chunk, checksum(*chunk)))
-    database.execute(_INSERT, (to_json(chunks),))
+    ids, chunks = [], []
+    for id, run in runs:
+        for short in (run,) if len(run) <= 1 + _CHUNK_POSITIONS else _split(run):
+            ids.append(id)
+            chunks.append([*short, xxh32(pack((log, id, short)))])
+    texts = encode_lines(chunks).decode().splitlines()
+    database.execute(_INSERT, (log, to_json(dict(zip(texts, ids, strict=True)))))
+
+
+def _split(run: Run) -> Iterator[Run]:
+    for start in range(0, len(run) - 1, _CHUNK_POSITIONS):
+        yield [run[0] + start, *run[1 + start : 1 + start + _CHUNK_POSITIONS]]
 
 
 def look_up(database: Database, ranges: Sequence[StreamRange]) -> list[tuple[list[int], int]]:
     """For each range, the positions that are indexed, and the indexed length of the stream."""
-    results = []
+    results: list[tuple[list[int], int]] = []
+    ends: dict[int, StreamRange] = {}  # of the streams whose last chunk is outside their range
     found = database.decoded(_found, _LOOK_UP, to_json(ranges)) if ranges else []
-    for (log, id, after, limit), (chunks, last, witnessed) in zip(ranges, found, strict=True):
-        length = 0
-        if last is not None or witnessed:
-            if last is None or last[:3] != (log, id, witnessed):
-                raise database.damaged(f"the indexes differ on the end of {id!r} in log {log}")
-            if last not in chunks[-1:]:
-                _check(database, last)
-            length = witnessed + len(last[3]) - 1
+    for (log, id, after, limit), (chunks, witnessed) in zip(ranges, found, strict=True):
+        first = length = 0
         positions: list[int] = []
         for chunk in chunks:
-            _check(database, chunk)
-            if chunk[:2] == (log, id) and (skip := after + len(positions) + 1 - chunk[2]) >= 0:
-                positions += chunk[3][skip:]
-        if len(positions) < min(limit, length - after):
+            _strip_checksum(database, log, id, chunk)
+            first = chunk[0]
+            length = first + len(chunk) - 2
+            if (start := after + len(positions) + 2 - first) > 0:
+                positions += chunk[start:]
+        if not after + 1 - _CHUNK_POSITIONS < witnessed <= after + limit:
+            ends[len(results)] = log, id, max(0, witnessed - 1), 1
+            length = witnessed
+        elif first != witnessed:
+            raise database.damaged(f"the indexes differ on the end of {id!r} in log {log}")
+        if len(positions) > limit:
+            del positions[limit:]
+        elif after + len(positions) < length and len(positions) < limit:
             version = after + len(positions) + 1
             raise database.damaged(f"the index lacks version {version} of {id!r} in log {log}")
-        results.append((positions[:limit], length))
+        results.append((positions, length))
+    if ends:
+        for index, (_, length) in zip(ends, look_up(database, [*ends.values()]), strict=True):
+            results[index] = results[index][0], length
     return results
 
 
@@ -102,13 +113,15 @@ def remove(database: Database, log: int, id: str) -> None:
 
 def entries(database: Database) -> Iterator[tuple[int, int, str, int]]:
     """The position, log, id and version of every indexed event."""
-    for (text,) in database.execute(f"SELECT '[' || {_CHUNK} || ']' FROM stream_index AS s"):
-        log, id, first, positions, _ = _check(database, *_chunks.decode(text or "null"))
-        for version, position in enumerate(positions, first):
+    query = f"SELECT log, id, first, CAST(coalesce(chunk, '') AS BLOB) FROM {_TABLE}"
+    for log, id, first, text in database.execute(query):
+        _strip_checksum(database, log, id, run := numbers.decode(text))
+        if first != run[0]:
+            raise database.damaged(f"the index of {id!r} in log {log} has a wrong key")
+        for version, position in enumerate(run[1:], first):
             yield position, log, id, version
 
 
-def _check(database: Database, chunk: _Chunk) -> _Chunk:
-    if checksum(*chunk[:4]) != chunk[4]:
-        raise database.damaged(f"the index of {chunk[1]!r} in log {chunk[0]} fails its checksum")
-    return chunk
+def _strip_checksum(database: Database, log: int, id: str, chunk: _Chunk) -> None:
+    if len(chunk) < 2 or chunk.pop() != xxh32(pack((log, id, chunk))):
+        raise database.damaged(f"the index of {id!r} in log {log} fails its checksum")
