@@ -8,7 +8,19 @@ import test_store_model as model
 from hypothesis import strategies as st
 from hypothesis.stateful import initialize, invariant, rule
 
-from wow._stores.journal import JournalStore, locator, log, receipts, runs, table, tail, volumes
+from wow._stores.journal import (
+    JournalStore,
+    contents,
+    locator,
+    log,
+    receipts,
+    runs,
+    streams,
+    table,
+    tail,
+    volumes,
+)
+from wow._stores.journal.filter import hash_of
 from wow_testing.disk import FakeDisk
 from wow_testing.store_contract import StoreContract
 
@@ -31,6 +43,7 @@ TINY = [
     (volumes, "_RECORD_BYTES", 300),
     (table, "_SORT_KEYS", 2),
     (locator, "_BLOCK_ENTRIES", 2),
+    (locator, "_PAGES_A_PIECE", 3),
     (log, "_PAGE_RECORDS", 3),
     (log, "_RECORDS_A_STEP", 16),
     (receipts, "_PAGE_RECEIPTS", 2),
@@ -44,11 +57,13 @@ TINY = [
 
 
 class JournalAndModel(model.StoreAndModel):
-    @initialize(tail_limit=st.sampled_from([1, 4, 100]))
-    def open(self, tail_limit):
+    @initialize(tail_limit=st.sampled_from([1, 4, 100]), hashes_collide=st.booleans())
+    def open(self, tail_limit, hashes_collide):
         self.patch = pytest.MonkeyPatch()
         for constant in TINY:
             self.patch.setattr(*constant)
+        for module in (contents, receipts, runs, streams, table) if hashes_collide else ():
+            self.patch.setattr(module, "hash_of", lambda key: hash_of(key) & 0xC000_0000)
         self.directory, self.disk = tempfile.TemporaryDirectory(), FakeDisk()
         self.opener = partial(
             JournalStore, Path("/s"), disk=self.disk, tail_limit=tail_limit, segment_bytes=1024

@@ -8,16 +8,17 @@ from pathlib import Path
 import pytest
 
 import wow
-from wow._stores.journal import JournalStore
+from wow._stores.journal import JournalStore, locator, log, volumes
+from wow._stores.journal import receipts as receipt_pages
 from wow._stores.protocol import Change, Receipt
 from wow_testing.disk import Crash, FakeDisk, FakeFile
-from wow_testing.store_contract import all_receipts, whole_stream
+from wow_testing.store_contract import TOPIC, all_receipts, event, whole_log, whole_stream
 
 PATH = Path("/journal")
 
 
 def small_store(disk):
-    return JournalStore(PATH, disk=disk, segment_bytes=2048, tail_limit=4)
+    return JournalStore(PATH, disk=disk, segment_bytes=2048, tail_limit=32)
 
 
 def step(n, size=150):
@@ -39,7 +40,9 @@ def size_of(disk):
 
 
 @pytest.mark.parametrize(("fault", "power_loss"), [("crash", True), ("error", False)])
-def test_a_fault_at_any_file_operation_loses_nothing_acknowledged(fault, power_loss):
+def test_a_fault_at_any_file_operation_loses_nothing_acknowledged(fault, power_loss, monkeypatch):
+    monkeypatch.setattr(log, "_PAGE_RECORDS", 2)
+    monkeypatch.setattr(volumes, "_RECORD_BYTES", 256)  # so pages are written between checkpoints
     for operation in count():
         disk, acknowledged = FakeDisk(operation, sector_bytes=64), 0
         disk.faults[operation] = fault
@@ -127,17 +130,104 @@ def test_a_row_updated_a_million_times_leaves_a_bounded_directory():
     assert size_of(disk) < 14 * 2**20
 
 
-def test_opening_a_store_ten_times_larger_takes_fewer_than_twice_as_many_reads(monkeypatch):
-    def reads_at_opening(groups):
-        store = JournalStore(PATH, disk=(disk := FakeDisk()), segment_bytes=2**20, tail_limit=1000)
-        for first in range(1, 100 * groups, 100):
-            store.commit([step(n, 20) for n in range(first, first + 100)], 0)
-            store.tidy()
-        disk.restart()
-        reads, read = [], FakeFile.read
-        with monkeypatch.context() as patch:
-            patch.setattr(FakeFile, "read", lambda *it: reads.append(it) or read(*it))
-            assert JournalStore(PATH, disk=disk).last_position() == 100 * groups
-        return len(reads)
+def test_receipts_made_after_the_clock_went_back_outlive_the_sweep_before_it():
+    store = small_store(disk := FakeDisk())
+    store.commit(receipts(range(100), 10), 0)
+    store.expire(1000, 1)
+    for n in range(100, 110):
+        store.commit(receipts([n], 10), 1)
+        store.expire(2, 1)
+    disk.restart()
+    assert list(all_receipts(small_store(disk))) == [(1, "a", b"%d" % n) for n in range(100, 110)]
 
-    assert reads_at_opening(505) < 2 * reads_at_opening(55)
+
+def test_receipts_are_found_when_their_page_numbers_outgrow_an_entry(monkeypatch):
+    monkeypatch.setattr(locator, "_CYCLE", 32)
+    monkeypatch.setattr(receipt_pages, "_PAGE_RECEIPTS", 10)
+    store = JournalStore(PATH, disk=(disk := FakeDisk()), segment_bytes=2**16, tail_limit=30)
+    for first in range(0, 2000, 10):
+        store.commit(receipts(range(first, first + 10), inf), 0)
+        store.tidy()
+    disk.restart()
+    store = JournalStore(PATH, disk=disk)
+    assert all(store.receipts([(1, "a", b"%d" % n) for n in range(2000)], 0))
+    store.verify()
+
+
+def test_every_retry_conflicts_while_the_filter_is_being_built_again():
+    store = JournalStore(PATH, disk=(disk := FakeDisk()), segment_bytes=2**20, tail_limit=5000)
+    for first in range(0, 21_000, 1000):
+        store.commit(receipts(range(first, first + 1000), inf), 0)
+        store.tidy()
+    disk.restart()
+    store = JournalStore(PATH, disk=disk, segment_bytes=2**20)
+    for turn in range(30):
+        assert store.commit(receipts([21_000 + turn], inf), 0).conflicts == {}
+        retries = receipts([*range(turn, 21_000, 200), *range(21_000, 21_001 + turn)], inf)
+        conflicts = store.commit(retries, 0).conflicts
+        assert list(conflicts.values()) == [Receipt(b"1", inf)] * len(retries)
+        store.tidy()
+
+
+def test_pruning_what_is_gone_or_is_another_logs_changes_no_count():
+    store = small_store(disk := FakeDisk())
+    for n in range(1, 41):
+        store.commit([Change(1, "a", 0, n, [b"0"], records=[(TOPIC, b"%d" % n)])], 0)
+        store.tidy()
+    kept = whole_log(store, TOPIC)
+    gone, _ = kept.pop(5)
+    for _ in range(6):
+        store.prune(TOPIC, [gone, gone, gone + 1, 10**6])
+        store.tidy()
+        disk.restart()
+        store = small_store(disk)
+        assert (whole_log(store, TOPIC), store.count_log(TOPIC, 0)) == (kept, 39)
+
+
+def store_of_many_ids(disk, count):
+    store = JournalStore(PATH, disk=disk, segment_bytes=2**20, tail_limit=1000)
+    for first in range(0, count, 100):
+        store.commit([event(f"id-{n}", 1, b"r") for n in range(first, first + 100)], 0)
+        store.tidy()
+    return store
+
+
+def sizes_read(monkeypatch, action):
+    sizes, read = [], FakeFile.read
+    with monkeypatch.context() as patch:
+        patch.setattr(FakeFile, "read", lambda *it: sizes.append(it[-1]) or read(*it))
+        action()
+    return sizes
+
+
+def test_opening_a_store_ten_times_larger_takes_fewer_than_twice_as_many_reads(monkeypatch):
+    def reads_at_opening(count):
+        store_of_many_ids(disk := FakeDisk(), count)
+        disk.restart()
+        return len(sizes_read(monkeypatch, lambda: JournalStore(PATH, disk=disk)))
+
+    assert reads_at_opening(50_500) < 2 * reads_at_opening(5500)
+
+
+def test_a_cold_id_costs_two_small_reads_and_a_new_one_almost_none(monkeypatch):
+    store = store_of_many_ids(FakeDisk(), 20_000)
+
+    def load(ids):
+        return sizes_read(monkeypatch, lambda: store.streams([(1, id, 0, 9) for id in ids]))
+
+    cold = load([f"id-{n}" for n in range(0, 20_000, 200)])
+    assert len(cold) <= 220
+    assert max(cold) <= 8192
+    assert len(load([f"new-{n}" for n in range(100)])) <= 20
+
+
+def test_a_damaged_page_is_reported_with_its_file_and_the_other_pages_still_read():
+    store = store_of_many_ids(disk := FakeDisk(), 3000)
+    store.commit([Change(1, "a", version=1, events=[b'"needle"'])], 0)
+    store.compact()
+    [(path, data)] = [it for it in disk.contents().items() if b"needle" in it[1]]
+    disk.open(path, "write").write(data.index(b"needle"), b"N")
+    for read in lambda: whole_stream(store, "a"), lambda: whole_log(store, 1), store.verify:
+        with pytest.raises(wow.CorruptStoreError, match=rf"{path.name} is damaged at offset \d+"):
+            read()
+    assert whole_stream(store, "id-0") == [b"[1]"]

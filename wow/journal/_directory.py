@@ -118,7 +118,7 @@ class Directory:
         file.write(0, encode_mark(self.control, self.segments[-1]))
 
     def keep_in_attic(self, data: bytes) -> Path:
-        kept = self._named(".torn")
+        kept = [self.path / name for name in self._named(".torn")]
         path = self.path / f"{int(kept[-1].stem) + 1 if kept else 1:012}.torn"
         for old in kept[: 1 - _ATTIC_FILES]:
             self.disk.remove(old)
@@ -126,22 +126,22 @@ class Directory:
         self.disk.sync_directory(self.path)
         return path
 
-    def _named(self, suffix: str) -> list[Path]:
+    def _named(self, *suffixes: str) -> list[str]:
         names = self.disk.names(self.path)
-        return [self.path / name for name in names if name.endswith(suffix) and name[0] != "."]
+        return [name for name in names if name.endswith(suffixes) and name[0] != "."]
 
     def remove_leftovers(self) -> None:
         """Remove spares, whose zeros are not to be trusted, and what a crash left unlisted."""
-        listed = {segment.path for segment in self.segments}
-        for path in self._named(".segment") + self._named(".spare"):
-            if path not in listed:
-                self.disk.remove(path)
+        listed = {segment.path.name for segment in self.segments}
+        for name in self._named(".segment", ".spare"):
+            if name not in listed:
+                self.disk.remove(self.path / name)
         self.disk.sync_directory(self.path)
 
     def purge(self) -> None:
         """Remove the files that may hold the bytes of deleted records."""
-        for path in self._named(".torn") + self._named(".spare"):
-            self.disk.remove(path)
+        for name in self._named(".torn", ".spare"):
+            self.disk.remove(self.path / name)
         self.spares.clear()
         self.disk.sync_directory(self.path)
 

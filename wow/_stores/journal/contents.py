@@ -219,6 +219,7 @@ class Contents:
     def purge(self) -> Job:
         """Leave in the journal's live records nothing that was removed or replaced."""
         yield from self.checkpoint(purge=True)
+        yield from self.receipts.take_census()
         stop = self.receipts.growing.first
         while self.receipts.has_batch_before(stop):
             yield from self.receipts.sweep()

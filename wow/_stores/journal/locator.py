@@ -2,29 +2,28 @@
 
 An entry is one float, since nothing else in Python sorts and merges so fast. Its whole part is the
 hash, and its fraction the last 21 bits of the page's number. In front of the entries stands a
-filter, which most new keys do not pass.
+census, which most new keys do not pass.
 """
 
-import mmap
 from array import array
-from bisect import bisect_left, insort
+from bisect import bisect_left
 from collections.abc import Generator, Iterator, Sequence
 from functools import cached_property
-from itertools import chain, repeat
+from itertools import repeat
 from math import floor
 from operator import add
 from typing import Final
 
 import msgspec
 
-from .filter import admit, filter_bytes, may_hold
+from .filter import HASHES, Census
 from .jobs import Job, merge_start
 from .volumes import Library, Volume, encode
 
-_HASHES: Final = 2**32
 _CYCLE: Final = 2**21  # a run's pages lie closer together than this
 _BLOCK_ENTRIES: Final = 2048
-_FILTER_GROWTH: Final = 4
+_PAGES_A_PIECE: Final = 48
+_CENSUS_GROWTH: Final = 4
 _ENTRIES: Final = msgspec.msgpack.Decoder(list[float])
 
 
@@ -82,24 +81,30 @@ class _Notes:
 
     def __init__(self) -> None:
         self.shelf = Shelf()
-        self.newest: dict[int, float] = {}  # the hashes and fractions that are in no piece yet
-        self.pieces: list[list[float]] = [[]]  # the last has what `newest` had to make room for
+        self.pieces: list[list[float]] = []
+        self.unsorted: dict[int, set[int]] = {}  # the hashes of the last pages
 
     def add(self, hashes: list[int], page: int) -> None:
-        newest, shelf = self.newest, self.shelf
-        for hash in newest.keys() & hashes:
-            insort(self.pieces[-1], hash + newest[hash])
-        newest.update(zip(hashes, repeat(page % _CYCLE / _CYCLE)))
+        shelf = self.shelf
         shelf.first_page, shelf.last_page = shelf.first_page or page, page
         shelf.count += len(hashes)
-        if len(newest) >= _BLOCK_ENTRIES:
+        self.unsorted[page] = set(hashes)
+        if len(self.unsorted) >= _PAGES_A_PIECE:
             self.sort()
 
     def sort(self) -> None:
-        self.pieces[-1] += map(add, self.newest.values(), self.newest)
-        self.pieces[-1].sort()
-        self.pieces.append([])
-        self.newest.clear()
+        piece: list[float] = []
+        for page, hashes in self.unsorted.items():
+            piece += map(add, repeat(page % _CYCLE / _CYCLE), hashes)
+        piece.sort()
+        self.pieces.append(piece)
+        self.unsorted = {}
+
+    def sorted_copy(self) -> "_Notes":
+        self.sort()
+        copy = _Notes()
+        copy.shelf.count, copy.pieces = self.shelf.count, self.pieces.copy()
+        return copy
 
     def between(self, low: float, high: float) -> list[float]:
         """Of the pieces alone."""
@@ -109,14 +114,20 @@ class _Notes:
         return entries
 
 
+def _windows(layers: Sequence[_Notes | _Run]) -> Iterator[tuple[float, float]]:
+    """Hashes are spread evenly, so equal ranges of them hold about a block of entries each."""
+    width = HASHES * _BLOCK_ENTRIES // (sum(layer.shelf.count for layer in layers) or 1)
+    return ((float(low), float(low + width)) for low in range(0, HASHES, width))
+
+
 class Locator:
     def __init__(self, library: Library, shelves: list[Shelf], least_capacity: int) -> None:
         self._library = library
         self._runs = [_Run(library, shelf) for shelf in shelves]  # oldest first
         self._recent, self._frozen = _Notes(), _Notes()
         self._least_capacity = least_capacity
-        self._filter: mmap.mmap | None = None  # until there is one, every key is a suspect
-        self._next_filter: mmap.mmap | None = None
+        self.census = Census(0)
+        self._next_census: Census | None = None
         self._room = 0
 
     def shelves(self) -> list[Shelf]:
@@ -129,11 +140,9 @@ class Locator:
 
     def pages(self, hash: int, after: int) -> Iterator[int]:
         """The pages past one that may hold a key, newest first."""
-        recent = self._recent
-        if hash in recent.newest:
-            if (page := _page(recent.newest[hash], recent.shelf.last_page)) <= after:
-                return
-            yield page
+        for page, hashes in reversed(self._recent.unsorted.items()):
+            if hash in hashes and page > after:
+                yield page
         low, high = float(hash), hash + 1.0  # a float compares slowly with an integer
         for layer in self._layers(after):
             if entries := layer.between(low, high):
@@ -177,12 +186,10 @@ class Locator:
         last_page = old[-1].shelf.last_page
         run = _Run(self._library, Shelf(0, 0, max(first_page, old[0].shelf.first_page), last_page))
         run.lasts = []
-        # Hashes are spread evenly, so equal ranges of them make blocks of about equal size.
-        width = _HASHES * _BLOCK_ENTRIES // sum(it.shelf.count for it in old)
-        for low in range(0, _HASHES, width):
+        for low, high in _windows(old):
             entries = []
             for layer in old:
-                some = layer.between(float(low), float(low + width))
+                some = layer.between(low, high)
                 if layer.shelf.first_page < first_page:
                     some = [it for it in some if _page(it, last_page) >= first_page]
                 entries += some
@@ -199,31 +206,45 @@ class Locator:
         run.shelf.id = run.volume.id
         return run
 
-    def may_know(self, hash: int) -> bool:
-        return self._filter is None or may_hold(self._filter, hash)
+    def sum_of_products(self, first_page: int) -> int:
+        """Of each entry's hash and page, from this page on."""
+        total = sum(page * sum(hashes) for page, hashes in self._recent.unsorted.items())
+        for layer in self._layers(0):
+            for low, high in _windows([layer]):
+                for entry in layer.between(low, high):
+                    if (page := _page(entry, layer.shelf.last_page)) >= first_page:
+                        total += page * floor(entry)
+        return total
 
-    def suspects(self, hashes: list[int]) -> list[int]:
-        """Those that may have a receipt. All of them are then taken to have one."""
+    def count(self, hashes: list[int]) -> list[int]:
+        """Each hash comes here before it is noted. Gives those that may have an entry already."""
         self._room -= len(hashes)
-        if self._next_filter is not None:
-            admit(self._next_filter, hashes)
-        return hashes if self._filter is None else admit(self._filter, hashes)
+        if self._next_census is not None:
+            self._next_census.count(hashes)
+        suspects = self.census.count(hashes)
+        if (counted := self.census.counted) < HASHES:
+            suspects += [hash for hash in hashes if hash >= counted]
+        return suspects
 
     @property
-    def needs_filter(self) -> bool:
+    def needs_census(self) -> bool:
         return self._room < 0
 
-    def build_filter(self, unnoted: list[int]) -> Job:
-        """From the entries, and the hashes that have none yet."""
-        runs, pieces = self._runs.copy(), [*self._frozen.pieces, *self._recent.pieces]
+    def take_census(self, unnoted: list[int]) -> Job:
+        """Of the entries, and of the hashes that have none yet."""
         count = sum(layer.shelf.count for layer in self._layers(0)) + len(unnoted)
-        capacity = _FILTER_GROWTH * count + self._least_capacity
-        self._room = capacity - count
-        # Unlike a bytearray, this is not zeroed all at once.
-        self._next_filter = filter = mmap.mmap(-1, filter_bytes(capacity), access=mmap.ACCESS_COPY)
-        admit(filter, [*self._recent.newest, *unnoted])
-        blocks = (run.block(place) for run in runs for place in range(len(run.lasts)))
-        for entries in chain(pieces, blocks):
-            admit(filter, map(floor, entries))
+        capacity = _CENSUS_GROWTH * count + self._least_capacity
+        census, self._room = Census(capacity), capacity - count
+        if self.census.counted:
+            self._next_census = census
+        else:
+            self.census = census  # even a part of one is better than none
+        # What is noted from here on is counted as it comes.
+        layers: list[_Notes | _Run] = [*self._runs, self._frozen, self._recent.sorted_copy()]
+        census.count(unnoted)
+        for low, high in _windows(layers):
+            for layer in layers:
+                census.count(map(floor, layer.between(low, high)))
+            census.counted = int(high)
             yield _BLOCK_ENTRIES // 4
-        self._filter, self._next_filter = filter, None
+        self.census, self._next_census = census, None

@@ -51,6 +51,10 @@ class StoredReceipts(msgspec.Struct, array_like=True):
     erased: list[Listing] = []
 
 
+def _decode(volume: Volume, place: int) -> dict[bytes, Receipt]:
+    return dict(zip(*_PAGE.decode(volume.page(place)), strict=True))
+
+
 class Receipts:
     def __init__(self, library: Library, stored: StoredReceipts, tail_limit: int) -> None:
         self._library = library
@@ -64,7 +68,7 @@ class Receipts:
         self._keys: list[bytes] = []
         self._hashes: list[int] = []
         self._receipts: list[Receipt] = []
-        self._decoded = lru_cache(_DECODED_PAGES)(self._decode)
+        self._decoded = lru_cache(_DECODED_PAGES)(_decode)
         self._frozen = StoredReceipts()
         self._is_busy = False
 
@@ -78,12 +82,16 @@ class Receipts:
         return not (self._keys or self._batches[0].count)
 
     def add(self, keys: list[bytes], hashes: list[int], receipts: list[Receipt]) -> None:
-        """The locator's filter has seen each hash, or is yet to be built."""
+        """The locator has counted the hashes, or has yet to begin its census."""
         self._keys += keys
         self._hashes += hashes
         self._receipts += receipts
         if len(self._keys) >= _PAGE_RECEIPTS:
             self._turn_page()
+
+    def _add_again(self, keys: list[bytes], receipts: list[Receipt]) -> None:
+        self.locator.count(hashes := list(map(hash_of, keys)))
+        self.add(keys, hashes, receipts)
 
     def _turn_page(self) -> None:
         if not self._keys:
@@ -102,21 +110,18 @@ class Receipts:
     def _batch(self, page: int) -> Batch:
         return self._batches[bisect_right(self._batches, page, key=attrgetter("first")) - 1]
 
-    def _decode(self, page: int) -> dict[bytes, Receipt]:
-        first = self._batch(page).first
-        return dict(zip(*_PAGE.decode(self._volumes[first].page(page - first)), strict=True))
-
     def _page(self, page: int) -> dict[bytes, Receipt]:
         if page == self.growing.stop:
             return dict(zip(self._keys, self._receipts, strict=True))
-        return self._decoded(page)
+        first = self._batch(page).first
+        return self._decoded(self._volumes[first], page - first)
 
     def _newest(self, key: bytes, hash: int, after: int) -> int:
         """The last page past one that holds the key, or 0."""
         if after < self.growing.stop and hash in self._hashes and key in self._keys:
             return self.growing.stop
         for page in self.locator.pages(hash, after):
-            if key in self._decoded(page):
+            if key in self._page(page):
                 return page
         return 0
 
@@ -130,7 +135,7 @@ class Receipts:
         return page < int.from_bytes(self.erased.get(encode(decode_key(key)[:2])) or b"")
 
     def _find(self, key: bytes, now: float) -> tuple[int, Receipt] | None:
-        if not self.locator.may_know(hash := hash_of(key)):
+        if not self.locator.census.may_have(hash := hash_of(key)):
             return None
         if not (page := self._newest(key, hash, self._batches[0].first - 1)):
             return None
@@ -144,12 +149,12 @@ class Receipts:
 
     def _counting(self, page: int, start: int = 0) -> list[tuple[int, bytes, Receipt]]:
         """The receipts of a page that still count, each with its place."""
-        horizon = self._horizon(page)
+        horizon, may_repeat = self._horizon(page), self.locator.census.may_repeat
         return [
             (place, key, receipt)
             for place, (key, receipt) in islice(enumerate(self._page(page).items()), start, None)
             if receipt.expires > horizon
-            and not self._newest(key, hash_of(key), page)
+            and not (may_repeat(hash := hash_of(key)) and self._newest(key, hash, page))
             and not self._is_erased(key, page)
         ]
 
@@ -163,7 +168,7 @@ class Receipts:
         if found := self._find(key, now):
             page, receipt = found
             self._batch(page).replaced += 1
-            self.add([key], [hash_of(key)], [Receipt(receipt.body, expires)])
+            self._add_again([key], [Receipt(receipt.body, expires)])
 
     def erase(self, program: int, id: str) -> None:
         if not self.is_empty:
@@ -221,8 +226,8 @@ class Receipts:
         for page in range(batch.first, batch.stop):
             survivors = self._counting(page)
             keys = [key for _, key, _ in survivors]
-            self.add(keys, list(map(hash_of, keys)), [receipt for _, _, receipt in survivors])
-            yield 8 * len(survivors)
+            self._add_again(keys, [receipt for _, _, receipt in survivors])
+            yield 3 * len(survivors)
         del self._batches[0], self._volumes[batch.first]
         self.locator.forget(batch.stop - 1)
         self._library.discard(batch.id)
@@ -231,8 +236,8 @@ class Receipts:
         """The job that is most worth doing, if any, unless one is under way."""
         if self._is_busy:
             return None
-        if self.locator.needs_filter:
-            job: Job | None = self._build_filter()
+        if self.locator.needs_census:
+            job: Job | None = self.take_census()
         else:
             job = self.merge() or (self.sweep() if self.needs_sweep else None)
         self._is_busy = job is not None
@@ -242,16 +247,14 @@ class Receipts:
         yield from job
         self._is_busy = False
 
-    def _build_filter(self) -> Job:
-        yield from self.locator.build_filter(self._hashes)
+    def take_census(self) -> Job:
+        yield from self.locator.take_census(self._hashes)
 
     def merge(self) -> Job | None:
         return self.locator.merge(self._batches[0].first)
 
     def verify(self) -> bool:
-        """Read every page, and say whether the locator leads to all of its keys."""
-        return all(
-            page in self.locator.pages(hash_of(key), page - 1)
-            for page in range(self._batches[0].first, self.growing.stop)
-            for key in self._decode(page)
-        )
+        """Read every page, and say whether the locator has the entries for just its keys."""
+        pages = range(self._batches[0].first, self.growing.stop)
+        expected = sum(page * sum(set(map(hash_of, self._page(page)))) for page in pages)
+        return self.locator.sum_of_products(pages.start) == expected

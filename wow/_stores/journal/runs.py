@@ -7,7 +7,7 @@ from typing import Final, TypeAlias
 
 import msgspec
 
-from .filter import admit, filter_bytes, hash_of
+from .filter import BYTES_A_KEY, Filter, hash_of
 from .jobs import Job
 from .volumes import READ_BYTES, USUAL_PAGE_BYTES, Library, Volume, encode, paginate
 
@@ -40,9 +40,10 @@ class Run:
         return _KEYS.decode(self._volume.last_page())
 
     @cached_property
-    def filter(self) -> bytearray:
+    def filter(self) -> Filter:
         """It tells, with no read, that a key is not in the run."""
-        return bytearray().join(self._volume.pages(len(self._lasts), len(self._volume) - 1))
+        pages = self._volume.pages(len(self._lasts), len(self._volume) - 1)
+        return Filter(bytearray().join(pages))
 
     def find(self, key: bytes) -> list[bytes | None]:
         """The key's value alone in a list, or an empty list."""
@@ -82,20 +83,20 @@ class Run:
         It may be read once this has ended, unless its count is 0.
         """
         volume = self._volume
-        self._lasts, self.filter = lasts, filter = [], bytearray(filter_bytes(most))
+        self._lasts, self.filter = lasts, filter = [], Filter(bytearray(BYTES_A_KEY * most))
         for keys, values, size in _regrouped(pieces):
             if keys:
                 rows = min(_PAGE_KEYS, USUAL_PAGE_BYTES * len(keys) // (size + 1) + 1)
                 pages, stops = paginate((keys, values), rows)
                 lasts += [keys[stop - 1] for stop in stops]
-                admit(filter, map(hash_of, [key[:-suffix] for key in keys] if suffix else keys))
+                filter.admit(map(hash_of, [key[:-suffix] for key in keys] if suffix else keys))
                 self.listing.count += len(keys)
                 volume.append(pages)
             yield len(keys) + _EFFORT_A_PIECE
             yield from volume.spill()
         if lasts:
-            for start in range(0, len(filter), READ_BYTES):
-                volume.append([bytes(filter[start : start + READ_BYTES])])
+            for start in range(0, len(filter.bits), READ_BYTES):
+                volume.append([bytes(filter.bits[start : start + READ_BYTES])])
                 yield from volume.spill()
             volume.append([encode(lasts)])
             yield from volume.finish()

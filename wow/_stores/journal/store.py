@@ -5,6 +5,7 @@ Readers and the writer share one lock, which the writer does not hold while a co
 
 import struct
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from itertools import chain, compress, islice
@@ -38,6 +39,7 @@ T = TypeVar("T")
 
 _USER_VERSION: Final = 0x776F7701  # "wow", then the store's format
 _FOLLOWING_TRIES: Final = 5
+_RECEIPTS_A_CENSUS_STEP: Final = 32
 _TOKEN: Final = struct.Struct(">QI")  # a page of receipts, and a place in it
 
 
@@ -92,7 +94,8 @@ class JournalStore:
     def _current(self) -> Contents:
         if self._contents.journal.is_stale():
             old, self._contents = self._contents, self._load()
-            old.journal.close()
+            self._upkeep = Upkeep(self._contents)
+            old.library.close()
         return self._contents
 
     def _write(self, action: Callable[..., T], *arguments: object) -> T:
@@ -126,7 +129,7 @@ class JournalStore:
     def _commit(self, changes: Sequence[Change], now: float) -> Commit:
         receipts, (keys, hashes) = self._contents.receipts, requests_of(changes)
         conflicts: dict[int, Receipt | None] = {}
-        if suspects := receipts.locator.suspects(hashes):
+        if suspects := receipts.locator.count(hashes):
             doubtful = compress(keys, map(set(suspects).__contains__, hashes))
             with self._lock:
                 found = {key: live for key in doubtful if (live := receipts.live(key, now))}
@@ -181,7 +184,7 @@ class JournalStore:
 
     def close(self) -> None:
         self._refusal = "it is closed"
-        self._contents.journal.close()
+        self._contents.library.close()
 
     def get(self, keys: Sequence[RowKey]) -> list[bytes | None]:
         return self._read(
@@ -233,7 +236,13 @@ class JournalStore:
         self, token: bytes, limit: int
     ) -> tuple[list[tuple[RequestKey, Receipt]], bytes | None]:
         start = _TOKEN.unpack(token) if token else (0, 0)
-        found = self._read(lambda it: list(islice(it.receipts.scan(*start), limit + 1)))
+
+        def scan(contents: Contents) -> list[tuple[int, int, bytes, Receipt]]:
+            if self._follows:  # A census pays in a long scan, so it gets a share of the time.
+                deque(islice(self._upkeep.census, limit // _RECEIPTS_A_CENSUS_STEP), 0)
+            return list(islice(contents.receipts.scan(*start), limit + 1))
+
+        found = self._read(scan)
         page = [(decode_key(key), receipt) for _, _, key, receipt in found[:limit]]
         return page, _TOKEN.pack(*found[limit][:2]) if len(found) > limit else None
 

@@ -8,7 +8,7 @@ import struct
 from collections.abc import Iterator, Sequence
 from typing import Final
 
-from .filter import hash_of, may_hold
+from .filter import hash_of
 from .jobs import Job
 from .runs import Listing
 from .table import Table
@@ -61,7 +61,7 @@ class Streams:
                     yield held
         hash = hash_of(stem := id.encode() + b"\0")
         for run in reversed(self.table.runs):
-            if may_hold(run.filter, hash):
+            if run.filter.may_hold(hash):
                 was_erased = False
                 for stretch in run.downwards(stem, stem + stop.to_bytes(NUMBER_BYTES)):
                     if stretch is None:

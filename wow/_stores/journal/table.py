@@ -5,7 +5,7 @@ from collections.abc import Generator, Iterator, Sequence
 from itertools import islice, takewhile
 from typing import Any, Final
 
-from .filter import hash_of, may_hold
+from .filter import hash_of
 from .jobs import Job, merge_start
 from .runs import Listing, Piece, Run
 from .volumes import Library
@@ -109,7 +109,7 @@ class Table:
                 return values[key]
         hash = hash_of(key)
         for run in reversed(self.runs):
-            if may_hold(run.filter, hash) and (found := run.find(key)):
+            if run.filter.may_hold(hash) and (found := run.find(key)):
                 return found[0]
         return None
 

@@ -23,6 +23,7 @@ class Upkeep:
         # The newest goes first, so that small runs do not pile up behind a long merge.
         self._background: list[Job] = []
         self._owed = 0
+        self.census = contents.receipts.take_census()  # for a follower, which does no slices
         self.survey()
 
     def survey(self) -> None:
@@ -58,7 +59,7 @@ class Upkeep:
         while self._unsurveyed:
             if job := self._unsurveyed.pop(0).upkeep():
                 self._background.append(job)
-        if contents.receipts.locator.needs_filter and (job := contents.receipts.upkeep()):
+        if contents.receipts.locator.needs_census and (job := contents.receipts.upkeep()):
             self._background.append(job)
         return self._background[-1] if self._background else None
 

@@ -4,7 +4,6 @@ The journal sees a few large records, which keeps its index small and quick to l
 a checksum of its own, so a reader fetches no more than the few kilobytes that it wants.
 """
 
-import struct
 import sys
 from array import array
 from bisect import bisect_left, bisect_right
@@ -27,7 +26,7 @@ _LARGE_PAGE_BYTES: Final = 2 * USUAL_PAGE_BYTES
 _CACHED_PAGES: Final = 512
 _RECORD_BYTES: Final = 512 * 1024
 _BYTES_AN_EFFORT: Final = 512
-_TRAILER: Final = struct.Struct(">II")  # the length and the checksum of the list of pages
+_TRAILER_BYTES: Final = 8  # the length and then the checksum of the list of pages
 _PAGE_LIST: Final = msgspec.msgpack.Decoder(tuple[list[int], list[int]])
 
 encode: Final = msgspec.msgpack.Encoder().encode
@@ -81,6 +80,12 @@ class Library:
             self.garbage.append(id)
             self.garbage_bytes += self.journal.joined(id).size
 
+    def close(self) -> None:
+        """Its volumes refer to it in turn, and a follower cannot wait for the garbage collector."""
+        self.full.clear()
+        self.cached_page.cache_clear()
+        self.journal.close()
+
 
 class Volume:
     """Without an id it is new, and takes pages until `finish`. It can be read at any time."""
@@ -100,9 +105,9 @@ class Volume:
     @cached_property
     def _pages(self) -> "tuple[array[int], array[int]]":
         """Where each page starts and the last one ends, and their checksums."""
-        if (end := self._bytes.size - _TRAILER.size) < 0:
+        if (end := self._bytes.size - _TRAILER_BYTES) < 0:
             raise self._bytes.damaged(0)
-        length, expected = _TRAILER.unpack(self._bytes.read(end, self._bytes.size))
+        length, expected = divmod(int.from_bytes(self._bytes.read(end, self._bytes.size)), 2**32)
         data = self._bytes.read(start := max(0, end - length), end)
         if checksum(data, self.id) != expected:
             raise self._bytes.damaged(start)
@@ -177,7 +182,8 @@ class Volume:
         yield from self.spill()
         self.id = self.id or self._library.new_id()
         data = encode([column.tolist() for column in self._pages])
-        self._held.append(data + _TRAILER.pack(len(data), checksum(data, self.id)))
+        trailer = len(data) * 2**32 + checksum(data, self.id)
+        self._held.append(data + trailer.to_bytes(_TRAILER_BYTES))
         effort = self._write(len(self._held))
         self._library.unfinished.remove(self.id)
         yield effort
