@@ -6,14 +6,14 @@ import sqlite3
 import subprocess
 import sys
 from contextlib import closing
-from itertools import count, islice
+from itertools import count, islice, product
 from pathlib import Path
 
 import pytest
 import sqlite_utils
 
 from wow._errors import CorruptStoreError, StoreError, StoreLockedError
-from wow._stores.protocol import Change
+from wow._stores.protocol import Change, Commit
 from wow._stores.sqlite import SQLiteStore
 from wow._stores.sqlite.request_index import request_hashes
 from wow_testing.store_contract import PROGRAM, all_receipts, event, whole_log, whole_stream
@@ -205,6 +205,19 @@ def test_a_store_whose_receipts_expire_stops_growing(path):
                 store.compact()
                 sizes.append(path.stat().st_size)
     assert sizes[1] < 1.25 * sizes[0]
+
+
+def test_a_group_longer_than_sqlite_takes_in_one_value_is_stored_whole(path):
+    changes = [event("a", n, b"%d" % n) for n in range(1, 31)]
+    for change in changes:
+        change.events = [b"%d" % change.version * 5000]
+    with opened(path) as store:
+        store._database.connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, 100_000)
+        assert store.commit(changes, 0) == Commit({}, 30)
+    with opened(path) as store:
+        assert whole_stream(store, "a") == [change.events[0] for change in changes]
+        assert store.commit(changes[7:8], 0).conflicts == {0: changes[7].receipt}
+        store.verify()
 
 
 def test_a_full_disk_stores_nothing_and_loses_nothing(path):
@@ -424,6 +437,23 @@ def test_damage_past_the_mark_is_cut_with_a_warning(path, caplog):
         with opened(path) as store:
             assert len(whole_stream(store, "a")) == 4
     assert caplog.text.count("torn or damaged write") == 1
+
+
+@pytest.mark.parametrize("tree", ["stream_index", "stream_witness"])
+def test_an_index_that_hides_the_end_of_a_stream_is_noticed_from_any_version(path, tree):
+    with opened(path, tail_limit=1) as store:
+        store.commit([event("a", n) for n in range(1, 301)], 0)
+        store.tidy()
+        store.tidy()
+    with closing(sqlite3.connect(path)) as connection:
+        [(page,)] = connection.execute("SELECT rootpage FROM sqlite_master WHERE name = ?", [tree])
+    content = bytearray(path.read_bytes())
+    content[(page - 1) * 4096 + 4] -= 1  # the page's count of entries
+    path.write_bytes(content)
+    with opened(path) as store:
+        for after, limit in product(range(0, 500, 20), [0, 1, 80, 1000]):
+            with pytest.raises(CorruptStoreError, match="'a' in log"):
+                store.streams([(PROGRAM, "a", after, limit)])
 
 
 def test_a_changed_byte_is_reported_or_changes_nothing(path):

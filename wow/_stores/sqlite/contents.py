@@ -5,7 +5,7 @@ Memory is changed along with the tables, so after a failed write this object is 
 
 import sqlite3
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Final
 
 from ..protocol import Change, Commit, Receipt, RequestKey
@@ -48,9 +48,10 @@ class Contents:
         group = Group(changes, self.progress.position)
         number = self.progress.number + 1
         index.check(group.hashes)
-        if group.plain and index.add_if_new(number, group.hashes):
+        fits = self._database.takes(group.size_bytes)
+        if group.plain and fits and index.add_if_new(number, group.hashes):
             try:
-                self._append(group, ask=True)
+                self._append(group, ask=self.progress.hashes_written > 0)
             except sqlite3.IntegrityError as error:
                 if str(error) != ALREADY_ASKED:
                     raise
@@ -78,23 +79,26 @@ class Contents:
             group = Group(changes, self.progress.position)
         expiries = _new_expiries(changes, found, now)
         erasing = [each for each in changes if each.erases]
-        if expiries or erasing or not group.empty:
-            with self._transaction():
-                self.receipts.set_expiries(found, expiries)
-                for change in erasing:
-                    for log in change.erases:
-                        self.logs.erase(log, change.id)
-                    if change.program in change.erases:
-                        self.receipts.erase(change.program, change.id)
-                self._append(group, ask=False)
-                self.receipts.index().add(self.progress.number, group.hashes)
+        fits = self._database.takes(group.size_bytes)
+        # A group that fits is one statement, which alone needs no transaction around it.
+        with self._transaction() if expiries or erasing or not fits else nullcontext():
+            self.receipts.set_expiries(found, expiries)
+            for change in erasing:
+                for log in change.erases:
+                    self.logs.erase(log, change.id)
+                if change.program in change.erases:
+                    self.receipts.erase(change.program, change.id)
+            singly = (Group([change], self.progress.position) for change in changes)
+            for part in [group] if fits else singly:
+                self._append(part, ask=False)
+                self.receipts.index().add(self.progress.number, part.hashes)
         return Commit(conflicts, self.progress.position)
 
     def tidy(self) -> int:
         """Do a slice of each kind of upkeep that is due, and say how many streams were indexed."""
         streams = 0
-        if self.receipts.index().backlog() >= 1:
-            self.receipts.index().write_slice()
+        if (index := self.receipts.index()).backlog() >= 1:
+            index.write_slice()
             self._saved = self.progress.number
         if self.logs.is_indexing() and not (streams := self.logs.write_streams()):
             with self._transaction():

@@ -144,6 +144,10 @@ class Database:
         finally:
             self.connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, usual)
 
+    def takes(self, size_bytes: int) -> bool:
+        """Whether so much fits in one statement's values, with room to spare."""
+        return 2 * size_bytes < self.connection.getlimit(sqlite3.SQLITE_LIMIT_LENGTH)
+
     def call(self, procedure: Procedure, arguments: Sequence[object]) -> None:
         if procedure not in self._defined:
             for statement in procedure.definition:

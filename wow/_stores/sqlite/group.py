@@ -14,7 +14,7 @@ from typing import Final
 from xxhash import xxh32_intdigest as xxh32
 
 from ..protocol import Change
-from .database import Procedure, encode_lines, high, low, to_json
+from .database import Procedure, encode_lines, high, low, pack, to_json
 from .receipts import Entry, commit_row
 from .records import Head
 from .request_index import ANY_INDEXED, request_hashes
@@ -96,11 +96,12 @@ class Group:
         self.heads = heads
         self.hashes = request_hashes(entries)
         self.empty = not (heads or entries or rows)
-        self._entries, self._expires = entries, expires
+        self._entries, self._expires = pack(entries), expires
         self._blob = bytearray(b".")  # `substr` of an empty blob is NULL
         self._records = _lay_out_records(heads, bodies, position, self._blob)
         self.records_bytes = len(self._blob)
         self._rows = _lay_out_rows(rows, self._blob) if rows else ()
+        self.size_bytes = len(self._blob) + len(self._entries)
         self.procedure = _APPEND_WITH_ROWS if rows else _APPEND
 
     def arguments(self, number: int, *, ask: bool) -> tuple[object, ...]:

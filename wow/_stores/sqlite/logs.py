@@ -3,8 +3,7 @@
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from heapq import nsmallest
-from itertools import chain
+from itertools import islice
 from typing import Final
 
 from ..protocol import LogPage, Stream, StreamRange
@@ -28,6 +27,7 @@ class _Tail:
         self.logs: defaultdict[int, list[int]] = defaultdict(list)
         self.streams: defaultdict[int, dict[str, Run]] = defaultdict(dict)  # by log, then by id
         self.size_bytes = 0
+        self._sorted_ids: defaultdict[int, list[str]] = defaultdict(list)
 
     def __len__(self) -> int:
         return sum(map(len, self.logs.values()))
@@ -44,13 +44,25 @@ class _Tail:
                 streams[id] = [version, position]
         self.size_bytes += size_bytes
 
+    def ids(self, log: int) -> list[str]:
+        """In order. Code points sort as their UTF-8 does."""
+        ids, streams = self._sorted_ids[log], self.streams[log]
+        if len(ids) < len(streams):
+            ids += islice(streams, len(ids), None)
+            ids.sort()
+        return ids
+
+    def erase(self, log: int, id: str) -> None:
+        if self.streams[log].pop(id, None):
+            self._sorted_ids[log] = []
+
     def slices(self) -> Iterator[tuple[int, list[str]]]:
         """A log and a few of its ids at a time, in the index's order."""
         for log in sorted(self.streams):
             streams = self.streams[log]
             ids: list[str] = []
             count = 0
-            for id in sorted(streams):
+            for id in self.ids(log):
                 ids.append(id)
                 count += len(streams.get(id, ()))
                 if len(ids) == _SLICE_STREAMS or count >= _SLICE_POSITIONS:
@@ -71,7 +83,7 @@ class Logs:
         self._frozen_through = progress.indexed
         self._unwritten = self._frozen.slices()
         for page in records.scan(database, progress.indexed):
-            self._growing.add(page.heads(), sum(map(len, page.bodies)))
+            self._growing.add(page.heads(), page.size_bytes())
         if len(self._growing) + progress.removed != progress.position - progress.indexed:
             absent = set(range(progress.indexed + 1, progress.position + 1))
             absent.difference_update(*self._growing.logs.values())
@@ -145,10 +157,11 @@ class Logs:
         return located
 
     def stream_ids(self, program: int, after: str, limit: int) -> list[str]:
-        recent = chain(self._frozen.streams[program], self._growing.streams[program])
-        ids = {id for id in recent if id > after}
-        ids.update(stream_index.next_ids(self._database, program, after, limit))
-        return nsmallest(limit, ids)  # code points sort as their UTF-8 does
+        ids = set(stream_index.next_ids(self._database, program, after, limit))
+        for recent in self._frozen.ids(program), self._growing.ids(program):
+            start = bisect_right(recent, after)
+            ids.update(recent[start : start + limit])
+        return sorted(ids)[:limit]
 
     def read(self, log: int, after: int, limit: int) -> LogPage:
         limit = min(limit, MAX_PAGE_RECORDS)
@@ -157,7 +170,7 @@ class Logs:
         if len(bodies) == len(positions) < limit:
             return LogPage(positions, bodies, max(after, self._progress.position))
         del positions[len(bodies) :]
-        return LogPage(positions, bodies, max(positions, default=after))
+        return LogPage(positions, bodies, positions[-1] if positions else after)
 
     def _next_positions(self, log: int, after: int, limit: int) -> list[int]:
         positions = []
@@ -199,7 +212,7 @@ class Logs:
         self.remove(log, doomed)
         stream_index.remove(self._database, log, id)
         for tail in self._frozen, self._growing:
-            tail.streams[log].pop(id, None)
+            tail.erase(log, id)
 
     def verify(self) -> None:
         """Check each record, and that both indexes list the same ones as the table holds."""

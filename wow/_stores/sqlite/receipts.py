@@ -34,12 +34,14 @@ _entries: Final = msgspec.msgpack.Decoder(list[Entry])
 
 
 def commit_row(
-    number: int, position: int, expires: float, hashes: Sequence[int], entries: Sequence[Entry]
+    number: int, position: int, expires: float, hashes: Sequence[int], entries: bytes
 ) -> tuple[object, ...]:
-    blob, listed = pack(entries), to_json(hashes)
+    """A row of `commits`, given its entries packed."""
+    listed = to_json(hashes)
     expires += 0.0  # as SQLite reads it back: a float, and never a negative zero
     head = checksum(number, position, expires, listed)
-    return number, position, expires, head, listed, xxh32(blob, number), blob
+    # `sqlite3` binds a bytearray at once, but looks for adapters of bytes.
+    return number, position, expires, head, listed, xxh32(entries, number), bytearray(entries)
 
 
 class Receipts:
@@ -115,7 +117,7 @@ class Receipts:
             execute("DELETE FROM expiries WHERE number = ?", (number,))
             return
         expires = min(entry[3].expires for entry in entries)
-        row = commit_row(number, 0, expires, request_hashes(entries), entries)
+        row = commit_row(number, 0, expires, request_hashes(entries), pack(entries))
         execute("INSERT OR REPLACE INTO commits VALUES (?, ?, ?, ?, ?, ?, ?)", row)
         execute("INSERT OR REPLACE INTO expiries VALUES (?, ?)", (number, expires))
 

@@ -9,6 +9,7 @@ from typing import Final, NamedTuple, TypeAlias
 import msgspec
 from xxhash import xxh32_intdigest as xxh32
 
+from ..protocol import PAGE_BYTES
 from .database import SEPARATOR, Database, joined, numbers, to_json
 
 Head: TypeAlias = tuple[int, str, int]  # log, id, and version or 0 in a topic
@@ -33,6 +34,9 @@ class Page(NamedTuple):
     def heads(self) -> Iterator[tuple[int, Head]]:
         """Each with its position."""
         return zip(self.positions, _heads.decode_lines(b"\n".join(self.raw_heads)), strict=True)
+
+    def size_bytes(self) -> int:
+        return sum(map(len, self.raw_heads)) + sum(map(len, self.bodies))
 
 
 def fetch(database: Database, positions: list[int]) -> Page | None:
@@ -75,4 +79,7 @@ def scan(database: Database, after: int) -> Iterator[Page]:
             raise database.damaged(f"the records after position {after} are out of order")
         page = fetch_page(database, positions)
         yield page
-        after, limit = page.positions[-1], min(2 * len(page.positions), MAX_PAGE_RECORDS)
+        after = page.positions[-1]
+        # Ask for what would fill half a page, since a page that overflows is read in vain.
+        fitting = len(page.bodies) * PAGE_BYTES // (2 * page.size_bytes() + 1)
+        limit = min(fitting + 1, MAX_PAGE_RECORDS)

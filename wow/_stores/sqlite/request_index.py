@@ -27,7 +27,7 @@ _SHARDS: Final = 1 << SHARD_BITS
 _BUCKET_SHIFT: Final = 35
 _BUCKETS: Final = _HASHES >> _BUCKET_SHIFT
 
-_HASHES_IN_A_COMMIT: Final = 8  # so many may wait in memory for each commit that may
+_HASHES_IN_A_COMMIT: Final = 8  # the tail is bounded in commits, and in so many hashes for each
 _SMALLEST_SLICE: Final = 256
 _LARGEST_SLICE: Final = 4096
 _ENTRIES_IN_A_CHECK: Final = 1024  # in a small store, one check covers many buckets

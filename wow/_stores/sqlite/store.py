@@ -39,7 +39,7 @@ class SQLiteStore:
     """A store in the file at `path`, or in memory if that is None.
 
     With `read_only` it takes no lock and writes nothing, and follows a runtime that has the file
-    open. `tail_limit` is how many records, and how many receipts, may wait to be indexed.
+    open. `tail_limit` is how many records, and how many commits, may wait to be indexed.
     """
 
     def __init__(
