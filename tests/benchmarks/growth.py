@@ -51,6 +51,7 @@ async def ten_million_events(location):
         for _ in range(3):
             await trio.sleep(1.5)
             await trio.run_process(["cp", "-r", "live", "crashed"])
+            await trio.run_process(["sync", "--file-system", "crashed"])  # or opening would do it
             start = time.perf_counter()
             async with deployed(str(location).replace("/live/", "/crashed/"), ACCOUNT) as copy:
                 await copy.read("account-0")

@@ -1,9 +1,10 @@
 """Reading for many lanes at once: the states of the cold ones, and the receipts of requests.
 
 A sync `decide` runs on the guess that its request is new. An async one may be costly or call
-outside, so its lane comes here first even if it is warm.
+outside, so its lane comes here for the receipts first, even if it is warm.
 """
 
+from collections.abc import Sequence
 from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, Final
@@ -31,8 +32,7 @@ class Warmer(Station):
         kernel, now = deployment.kernel, deployment.kernel.clock.seconds()
         unchecked, fetches = [], []
         for lane in islice(line, _LANES_IN_A_BATCH):
-            letters = [it for it in islice(lane.queue, _REQUESTS_OF_A_LANE) if it.is_unchecked]
-            requests = [it.request for it in letters if it.request]
+            letters, requests = _unchecked(lane) if lane.awaits else ((), ())
             unchecked.append(letters)
             fetches.append(loading.Fetch(deployment, lane.id, requests, now, lane.memory is None))
         try:
@@ -57,7 +57,12 @@ class Warmer(Station):
                 lane.go_on()
 
 
-def _take_in(lane: "Lane", letters: list[Letter], fetch: loading.Fetch) -> bool:
+def _unchecked(lane: "Lane") -> tuple[Sequence[Letter], Sequence[bytes]]:
+    letters = [it for it in islice(lane.queue, _REQUESTS_OF_A_LANE) if it.is_unchecked]
+    return letters, [it.request for it in letters if it.request]
+
+
+def _take_in(lane: "Lane", letters: Sequence[Letter], fetch: loading.Fetch) -> bool:
     """Say whether the lane has left, to finish a long replay in a task of its own."""
     if lane.halted:
         return False
