@@ -70,7 +70,6 @@ class Receipts:
         self._receipts: list[Receipt] = []
         self._decoded = lru_cache(_DECODED_PAGES)(_decode)
         self._frozen = StoredReceipts()
-        self._is_busy = False
 
     def _begin_batch(self, page: int) -> None:
         self.growing = Batch(page, page)
@@ -233,19 +232,10 @@ class Receipts:
         self._library.discard(batch.id)
 
     def upkeep(self) -> Job | None:
-        """The job that is most worth doing, if any, unless one is under way."""
-        if self._is_busy:
-            return None
+        """The job that is most worth doing, if any. No other of its jobs may be under way."""
         if self.locator.needs_census:
-            job: Job | None = self.take_census()
-        else:
-            job = self.merge() or (self.sweep() if self.needs_sweep else None)
-        self._is_busy = job is not None
-        return job and self._do(job)
-
-    def _do(self, job: Job) -> Job:
-        yield from job
-        self._is_busy = False
+            return self.take_census()
+        return self.merge() or (self.sweep() if self.needs_sweep else None)
 
     def take_census(self) -> Job:
         yield from self.locator.take_census(self._hashes)

@@ -4,8 +4,6 @@ from typing import Final
 
 from .contents import Contents
 from .jobs import Job
-from .receipts import Receipts
-from .table import Table
 
 _EFFORT_A_SLICE: Final = 512
 _LEAST_EFFORT_A_STEP: Final = 64
@@ -20,18 +18,16 @@ class Upkeep:
     def __init__(self, contents: Contents) -> None:
         self._contents = contents
         self._checkpoint: Job | None = None
+        self._for_receipts: Job | None = None  # short, and every commit is slower meanwhile
         # The newest goes first, so that small runs do not pile up behind a long merge.
-        self._background: list[Job] = []
+        self._merges: list[Job] = []
         self._owed = 0
         self.census = contents.receipts.take_census()  # for a follower, which does no slices
         self.survey()
 
     def survey(self) -> None:
         """A job may have become worth doing. Until then, a slice spends no time on looking."""
-        self._unsurveyed: list[Table | Receipts] = [
-            *self._contents.tables(),
-            self._contents.receipts,
-        ]
+        self._is_surveyed = False
 
     def earn(self, committed_bytes: int) -> None:
         self._owed += committed_bytes // _BYTES_AN_EFFORT
@@ -56,25 +52,28 @@ class Upkeep:
             self._checkpoint = contents.checkpoint()
         if self._checkpoint is not None:
             return self._checkpoint
-        while self._unsurveyed:
-            if job := self._unsurveyed.pop(0).upkeep():
-                self._background.append(job)
-        if contents.receipts.locator.needs_census and (job := contents.receipts.upkeep()):
-            self._background.append(job)
-        return self._background[-1] if self._background else None
+        receipts = contents.receipts
+        if self._for_receipts is None and (not self._is_surveyed or receipts.locator.needs_census):
+            self._for_receipts = receipts.upkeep()
+        if not self._is_surveyed:
+            self._merges += filter(None, [table.upkeep() for table in contents.tables()])
+            self._is_surveyed = True
+        return self._for_receipts or (self._merges[-1] if self._merges else None)
 
     def _end(self, job: Job) -> None:
         if job is self._checkpoint:
             self._checkpoint = None
-        elif job in self._background:
-            self._background.remove(job)
+        elif job is self._for_receipts:
+            self._for_receipts = None
+        elif job in self._merges:
+            self._merges.remove(job)
         else:
             return
         self.survey()
 
     def purge(self) -> Job:
         """End the jobs under way, and then leave nothing that was removed in the live records."""
-        for job in self._checkpoint, *reversed(self._background):
+        for job in self._checkpoint, self._for_receipts, *reversed(self._merges):
             yield from job or ()
-        self._checkpoint, self._background = None, []
+        self._checkpoint, self._for_receipts, self._merges = None, None, []
         yield from self._contents.purge()
