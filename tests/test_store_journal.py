@@ -46,6 +46,7 @@ TINY = [
     (locator, "_PAGES_A_PIECE", 3),
     (log, "_PAGE_RECORDS", 3),
     (log, "_RECORDS_A_STEP", 16),
+    (receipts, "_KEPT_BACK", 1),
     (receipts, "_PAGE_RECEIPTS", 2),
     (receipts, "_SAMPLING_STRIDE", 1),
     (runs, "READ_BYTES", 20),

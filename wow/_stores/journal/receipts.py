@@ -1,15 +1,15 @@
 """Receipts, in numbered pages in the order in which they came. A checkpoint stores a batch of them.
 
-A page never changes. A receipt stops counting when a newer one has its key, when its id is erased,
-or when a sweep's time passes its expiry. Space comes back from the old end: what still counts in
-the oldest batch is stored again, and the batch is dropped. So dropping a receipt never uncovers an
-older one.
+An encoded page never changes. A receipt stops counting when a newer one has its key, when its id is
+erased, or when a sweep's time passes its expiry. Space comes back from the old end: what still
+counts in the oldest batch is stored again, and the batch is dropped. So dropping a receipt never
+uncovers an older one.
 """
 
 from bisect import bisect_right
 from collections.abc import Iterator
 from functools import lru_cache
-from itertools import islice
+from itertools import count, islice
 from math import inf
 from operator import attrgetter, itemgetter
 from typing import Final, TypeAlias
@@ -25,10 +25,14 @@ from .table import Table
 from .volumes import Library, Volume, encode, paginate
 
 _PAGE_RECEIPTS: Final = 48
+# Most releases come soon. While there are any, so many receipts wait to be changed in place.
+_KEPT_BACK: Final = 1024
 _DECODED_PAGES: Final = 16  # releases come in about the order that their receipts did
 _SAMPLING_STRIDE: Final = 31
 _EXPIRY_SAMPLES: Final = 16
 _PAGE: Final = msgspec.msgpack.Decoder(tuple[list[bytes], list[Receipt]])
+_first: Final = attrgetter("first")
+_stop: Final = itemgetter(0)
 decode_key: Final = msgspec.msgpack.Decoder(RequestKey).decode
 
 Horizon: TypeAlias = tuple[int, float]  # before this page, those that expire by this time are gone
@@ -51,6 +55,22 @@ class StoredReceipts(msgspec.Struct, array_like=True):
     erased: list[Listing] = []
 
 
+class _NextPage(msgspec.Struct, gc=False):
+    """The receipts that are not encoded yet."""
+
+    keys: list[bytes] = []
+    hashes: list[int] = []
+    receipts: list[Receipt] = []
+    places: dict[bytes, int] = {}  # of the first keys, since most commits never look
+    placed: int = 0
+
+    def place_of(self, key: bytes) -> int | None:
+        if self.placed < len(self.keys):
+            self.places.update(zip(self.keys[self.placed :], count(self.placed)))
+            self.placed = len(self.keys)
+        return self.places.get(key)
+
+
 def _decode(volume: Volume, place: int) -> dict[bytes, Receipt]:
     return dict(zip(*_PAGE.decode(volume.page(place)), strict=True))
 
@@ -64,10 +84,8 @@ class Receipts:
         self._begin_batch(stored.next_page)
         self.locator = Locator(library, stored.shelves, 16 * tail_limit)
         self.erased = Table(library, stored.erased)  # for an id, the first page of its new life
-        # The next page.
-        self._keys: list[bytes] = []
-        self._hashes: list[int] = []
-        self._receipts: list[Receipt] = []
+        self._next = _NextPage()
+        self._kept_back = 0
         self._decoded = lru_cache(_DECODED_PAGES)(_decode)
         self._frozen = StoredReceipts()
 
@@ -78,54 +96,54 @@ class Receipts:
 
     @property
     def is_empty(self) -> bool:
-        return not (self._keys or self._batches[0].count)
+        return not (self._next.keys or self._batches[0].count)
 
     def add(self, keys: list[bytes], hashes: list[int], receipts: list[Receipt]) -> None:
         """The locator has counted the hashes, or has yet to begin its census."""
-        self._keys += keys
-        self._hashes += hashes
-        self._receipts += receipts
-        if len(self._keys) >= _PAGE_RECEIPTS:
-            self._turn_page()
+        waiting = self._next
+        waiting.keys += keys
+        waiting.hashes += hashes
+        waiting.receipts += receipts
+        if len(waiting.keys) >= _PAGE_RECEIPTS + 2 * self._kept_back:
+            self._turn_page(self._kept_back)
 
     def _add_again(self, keys: list[bytes], receipts: list[Receipt]) -> None:
         self.locator.count(hashes := list(map(hash_of, keys)))
         self.add(keys, hashes, receipts)
 
-    def _turn_page(self) -> None:
-        if not self._keys:
+    def _turn_page(self, keep: int = 0) -> None:
+        if not (old := self._next).keys:
             return
-        batch, start = self.growing, 0
-        pages, stops = paginate((self._keys, self._receipts), _PAGE_RECEIPTS)
+        batch, start, cut = self.growing, 0, len(old.keys) - keep
+        self._next = _NextPage(old.keys[cut:], old.hashes[cut:], old.receipts[cut:])
+        del old.keys[cut:], old.receipts[cut:]
+        pages, stops = paginate((old.keys, old.receipts), _PAGE_RECEIPTS)
         self._volumes[batch.first].append(pages)
         for stop in stops:
-            self.locator.note(self._hashes[start:stop], batch.stop)
+            self.locator.note(old.hashes[start:stop], batch.stop)
             batch.stop, start = batch.stop + 1, stop
-        sample = self._receipts[-batch.count % _SAMPLING_STRIDE :: _SAMPLING_STRIDE]
+        sample = old.receipts[-batch.count % _SAMPLING_STRIDE :: _SAMPLING_STRIDE]
         batch.expiries += [receipt.expires for receipt in sample]
-        batch.count += len(self._keys)
-        self._keys, self._hashes, self._receipts = [], [], []
+        batch.count += cut
 
-    def _batch(self, page: int) -> Batch:
-        return self._batches[bisect_right(self._batches, page, key=attrgetter("first")) - 1]
-
-    def _page(self, page: int) -> dict[bytes, Receipt]:
+    def _page(self, page: int) -> tuple[Batch, dict[bytes, Receipt]]:
         if page == self.growing.stop:
-            return dict(zip(self._keys, self._receipts, strict=True))
-        first = self._batch(page).first
-        return self._decoded(self._volumes[first], page - first)
+            return self.growing, dict(zip(self._next.keys, self._next.receipts, strict=True))
+        batch = self._batches[bisect_right(self._batches, page, key=_first) - 1]
+        return batch, self._decoded(self._volumes[batch.first], page - batch.first)
 
-    def _newest(self, key: bytes, hash: int, after: int) -> int:
-        """The last page past one that holds the key, or 0."""
-        if after < self.growing.stop and hash in self._hashes and key in self._keys:
-            return self.growing.stop
+    def _newest(self, key: bytes, hash: int, after: int) -> tuple[int, Batch, Receipt] | None:
+        """The last page past one that holds the key, its batch, and what it holds."""
+        if after < self.growing.stop and (place := self._next.place_of(key)) is not None:
+            return self.growing.stop, self.growing, self._next.receipts[place]
         for page in self.locator.pages(hash, after):
-            if key in self._page(page):
-                return page
-        return 0
+            batch, receipts = self._page(page)
+            if key in receipts:
+                return page, batch, receipts[key]
+        return None
 
     def _horizon(self, page: int) -> float:
-        place = bisect_right(self._horizons, page, key=itemgetter(0))
+        place = bisect_right(self._horizons, page, key=_stop)
         return self._horizons[place][1] if place < len(self._horizons) else -inf
 
     def _is_erased(self, key: bytes, page: int) -> bool:
@@ -133,15 +151,15 @@ class Receipts:
             return False
         return page < int.from_bytes(self.erased.get(encode(decode_key(key)[:2])) or b"")
 
-    def _find(self, key: bytes, now: float) -> tuple[int, Receipt] | None:
+    def _find(self, key: bytes, now: float) -> tuple[Batch, Receipt] | None:
         if not self.locator.census.may_have(hash := hash_of(key)):
             return None
-        if not (page := self._newest(key, hash, self._batches[0].first - 1)):
+        if not (found := self._newest(key, hash, self._batches[0].first - 1)):
             return None
-        receipt = self._page(page)[key]
-        if receipt.expires <= max(now, self._horizon(page)) or self._is_erased(key, page):
+        page, batch, receipt = found
+        if receipt.expires <= now or receipt.expires <= self._horizon(page):
             return None
-        return page, receipt
+        return None if self._is_erased(key, page) else (batch, receipt)
 
     def live(self, key: bytes, now: float) -> Receipt | None:
         return found[1] if (found := self._find(key, now)) else None
@@ -151,7 +169,7 @@ class Receipts:
         horizon, may_repeat = self._horizon(page), self.locator.census.may_repeat
         return [
             (place, key, receipt)
-            for place, (key, receipt) in islice(enumerate(self._page(page).items()), start, None)
+            for place, (key, receipt) in islice(enumerate(self._page(page)[1].items()), start, None)
             if receipt.expires > horizon
             and not (may_repeat(hash := hash_of(key)) and self._newest(key, hash, page))
             and not self._is_erased(key, page)
@@ -164,9 +182,13 @@ class Receipts:
                 yield page, *row
 
     def release(self, key: bytes, expires: float, now: float) -> None:
-        if found := self._find(key, now):
-            page, receipt = found
-            self._batch(page).replaced += 1
+        self._kept_back = _KEPT_BACK
+        if (place := self._next.place_of(key)) is not None:
+            if (receipt := self._next.receipts[place]).expires > now:
+                self._next.receipts[place] = Receipt(receipt.body, expires)
+        elif found := self._find(key, now):
+            batch, receipt = found
+            batch.replaced += 1
             self._add_again([key], [Receipt(receipt.body, expires)])
 
     def erase(self, program: int, id: str) -> None:
@@ -185,6 +207,7 @@ class Receipts:
     def freeze(self) -> None:
         """Later expiry is left to the replay, where a release must find what it found at first."""
         self._turn_page()
+        self._kept_back = 0
         if self.growing.count:
             self._begin_batch(self.growing.stop)
         self._frozen = StoredReceipts(self.growing.first, self._horizons.copy(), self._batches[:-1])
@@ -213,8 +236,8 @@ class Receipts:
     def needs_sweep(self) -> bool:
         if not (batches := [batch for batch in self._batches if batch.id]):
             return False
-        wastes, count = list(map(self._waste, batches)), sum(it.count for it in batches)
-        return wastes[0] >= 0.9 * batches[0].count or sum(wastes) >= 0.5 * count
+        wastes, total = list(map(self._waste, batches)), sum(it.count for it in batches)
+        return wastes[0] >= 0.9 * batches[0].count or sum(wastes) >= 0.5 * total
 
     def has_batch_before(self, page: int) -> bool:
         return self._batches[0].first < page
@@ -238,7 +261,7 @@ class Receipts:
         return self.merge() or (self.sweep() if self.needs_sweep else None)
 
     def take_census(self) -> Job:
-        yield from self.locator.take_census(self._hashes)
+        yield from self.locator.take_census(self._next.hashes)
 
     def merge(self) -> Job | None:
         return self.locator.merge(self._batches[0].first)
@@ -246,5 +269,5 @@ class Receipts:
     def verify(self) -> bool:
         """Read every page, and say whether the locator has the entries for just its keys."""
         pages = range(self._batches[0].first, self.growing.stop)
-        expected = sum(page * sum(set(map(hash_of, self._page(page)))) for page in pages)
+        expected = sum(page * sum(set(map(hash_of, self._page(page)[1]))) for page in pages)
         return self.locator.sum_of_products(pages.start) == expected
