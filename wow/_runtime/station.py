@@ -18,15 +18,17 @@ class Station(ABC):
         self._deployment = deployment
         self._line: deque[Lane] = deque()
         self._bell = Bell()
-        self._has_task = False
+        self._is_idle, self._has_task = True, False
 
     def add(self, lane: "Lane") -> None:
-        if not self._line:
-            self._bell.ring()
-            if not self._has_task:
+        self._line.append(lane)
+        if self._is_idle:
+            self._is_idle = False
+            if self._has_task:
+                self._bell.ring()
+            else:
                 self._has_task = True
                 self._deployment.spawn(self._run, name=f"wow {type(self).__name__.lower()}")
-        self._line.append(lane)
 
     @abstractmethod
     async def _serve(self) -> None:
@@ -37,9 +39,10 @@ class Station(ABC):
         line = self._line
         try:
             while True:
+                self._is_idle = not line
                 await (trio.lowlevel.checkpoint if line else self._bell.wait)()
                 await self._serve()
         finally:
-            self._has_task = False
+            self._is_idle, self._has_task = True, False
             while line:
                 line.popleft().abandon()
