@@ -88,8 +88,8 @@ class Committer:
     async def run(self) -> None:
         try:
             while self.failure is None:
-                size = _MAX_GROUP
-                if not self._staged:
+                size, was_idle = _MAX_GROUP, not self._staged
+                if was_idle:
                     self._is_idle = True
                     await self._bell.wait()
                     # Callers that wait for one write all come back together, and then the loop
@@ -99,7 +99,7 @@ class Committer:
                         size = min(size, len(self._staged) // 2)
                 await trio.lowlevel.checkpoint_if_cancelled()
                 group, self._staged = self._staged[:size], self._staged[size:]
-                await self._commit(group)
+                await self._commit(group, loop_is_busy=bool(self._staged) or not was_idle)
                 del group
         finally:
             self.failure = self.failure or ClosedError(
@@ -110,13 +110,15 @@ class Committer:
                 _fail(letter, self.failure)
             self._listeners.unpark_all()
 
-    async def _commit(self, group: list[Letter]) -> None:
+    async def _commit(self, group: list[Letter], *, loop_is_busy: bool) -> None:
         self._cluster.seal(group)
         changes = [letter.change for letter in group if letter.change is not None]
         if changes:
             write = partial(self._storage.store.commit, changes, self._clock.seconds())
             try:
-                commit = await self._storage.writer.finish(write, afterwards=self._tidy)
+                commit = await self._storage.writer.finish(
+                    write, self._tidy, loop_is_busy=loop_is_busy
+                )
             except ClosedError as error:  # The writer is gone. These fail with those staged.
                 self.failure = error
                 self._staged[:0] = group

@@ -137,20 +137,20 @@ class Lane:
     def take_turn(self, decided: list[Letter]) -> None:
         """Decide up to `max_batch` letters, or up to one that has to be awaited."""
         queue, decider = self.queue, self.deployment.decider
-        for _ in () if self.halted else self.deployment.steps_of_a_turn:
-            if not queue:
-                break
-            before, letter = self.decided, next(iter(queue))
+        for _ in () if self.halted or not queue else self.deployment.steps_of_a_turn:
+            letter, before = next(iter(queue)), self.decided
             assert before is not None
             if before.ledger.due is not None and self._must_catch_up(letter, before):
                 letter = Letter(self, chore=partial(chores.handle_due, self.deployment.program))
                 self._count_in(letter)
-            elif letter.erases if letter.chore else self.awaits:
+            elif self.awaits if letter.chore is None else letter.erases:
                 break
             else:
                 del queue[letter]
             decider.decide(self, letter, before)
             decided.append(letter)
+            if not queue:
+                break
 
     def letter_to_await(self) -> Letter | None:
         """The next letter, if the stepper cannot take it and nothing is due ahead of it."""

@@ -65,7 +65,11 @@ class Threads:
         return cast(T, await trio.lowlevel.wait_task_rescheduled(job.abandon))
 
     async def finish(
-        self, call: Callable[[], T], afterwards: Callable[[], None] | None = None
+        self,
+        call: Callable[[], T],
+        afterwards: Callable[[], None] | None = None,
+        *,
+        loop_is_busy: bool = False,
     ) -> T:
         """Wait for the call even if cancelled. `afterwards` follows it, and is not waited for.
 
@@ -79,17 +83,9 @@ class Threads:
             await trio.lowlevel.cancel_shielded_checkpoint()
             return result.unwrap()
         self._submit(_Job(_call_each, call, trio.lowlevel.current_task(), afterwards))
-        self.give_way()
+        if loop_is_busy:
+            self._give_way()
         return cast(T, await trio.lowlevel.wait_task_rescheduled(lambda _: Abort.FAILED))
-
-    def give_way(self) -> None:
-        """If a call is waiting to start, let go of the GIL for a moment so that it can.
-
-        A busy event loop would keep the GIL for milliseconds, and the disk would idle meanwhile.
-        """
-        if not self._jobs.empty():
-            self._taken.acquire(blocking=False)
-            self._taken.acquire(timeout=_GIVE_WAY_SECONDS)
 
     async def aclose(self) -> None:
         """Finish the calls already made, and end the threads, even if cancelled."""
@@ -99,6 +95,15 @@ class Threads:
             for thread, ending in self._threads.items():
                 await ending.wait()
                 thread.join()
+
+    def _give_way(self) -> None:
+        """If a call is waiting to start, let go of the GIL for a moment so that it can.
+
+        A busy event loop would keep the GIL for milliseconds, and the disk would idle meanwhile.
+        """
+        if not self._jobs.empty():
+            self._taken.acquire(blocking=False)
+            self._taken.acquire(timeout=_GIVE_WAY_SECONDS)
 
     def _check_open(self) -> None:
         if self._closed:

@@ -40,7 +40,11 @@ class SimulatedThreads(Threads):
         return self._unwrap(result)
 
     async def finish(
-        self, call: Callable[[], T], afterwards: Callable[[], None] | None = None
+        self,
+        call: Callable[[], T],
+        afterwards: Callable[[], None] | None = None,
+        *,
+        loop_is_busy: bool = False,
     ) -> T:
         self._check_open()
         process, is_commit = self._process, afterwards is not None
