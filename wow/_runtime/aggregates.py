@@ -87,9 +87,10 @@ class Aggregates(Handle[S, C], Generic[S, C, E]):
             await checkpoint_if_cancelled()  # If it is taken, the wait is the check.
             raise
         await (letter.answered() if within is inf else self._wait_within(letter, within))
-        if (step := letter.step) is not None and letter.error is None:
+        if letter.error is not None:
+            await letter.raise_error()
+        if (step := letter.step) is not None:
             return Committed(step.after.version, step.events)
-        await letter.raise_error()
         assert letter.first_answer is not None
         return await self._committed_before(id, letter.first_answer)
 

@@ -104,17 +104,18 @@ class Letter(msgspec.Struct, eq=False):
         return wait_task_rescheduled(self._withdraw)  # noqa: ASYNC105
 
     async def raise_error(self) -> None:
-        if self.error is not None:
-            if isinstance(self.error, ClosedError):
-                await trio.lowlevel.checkpoint_if_cancelled()
-            try:
-                raise self.error
-            finally:
-                self.error = None  # Its traceback holds this frame, which holds the letter.
+        assert self.error is not None
+        if isinstance(self.error, ClosedError):
+            await trio.lowlevel.checkpoint_if_cancelled()
+        try:
+            raise self.error
+        finally:
+            self.error = None  # Its traceback holds this frame, which holds the letter.
 
     async def wait(self) -> None:
         await self.answered()
-        await self.raise_error()
+        if self.error is not None:
+            await self.raise_error()
 
     async def watch(self) -> None:
         """Wait until the letter is answered. Cancelling leaves it on its way."""
