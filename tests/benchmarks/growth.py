@@ -104,7 +104,15 @@ async def million_timers(location):
         return f"{resident_megabytes():.0f} MB resident, {cpu:.2%} of a core when idle"
 
 
-async def latency_at_half_load(location, seconds=20):
+async def latency_at_half_load(location):
+    return await latency(location, 1 / 2)
+
+
+async def latency_at_an_eighth(location):
+    return await latency(location, 1 / 8)
+
+
+async def latency(location, share_of_peak, seconds=20):
     """Arrivals are on a schedule, so a stall counts against every command that it delays."""
     latencies, stalls, due, idle = array("d"), array("d"), deque(), trio.lowlevel.ParkingLot()
 
@@ -129,7 +137,7 @@ async def latency_at_half_load(location, seconds=20):
 
     async with wow.open_runtime(location, sweep=2, keep_receipts=5) as runtime:
         accounts = await runtime.deploy(ACCOUNT)
-        rate = await warm_rate(accounts) / 2
+        rate = await warm_rate(accounts) * share_of_peak
         async with trio.open_nursery() as nursery:
             for _ in range(1024):
                 nursery.start_soon(caller)
@@ -148,6 +156,7 @@ CASES = [
     idle_activation,
     million_timers,
     latency_at_half_load,
+    latency_at_an_eighth,
 ]
 
 if __name__ == "__main__":
