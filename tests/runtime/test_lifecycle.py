@@ -1,9 +1,12 @@
+import gc
 import threading
+import weakref
 from contextlib import suppress
 
+import attrs
 import pytest
 import trio
-from bank import Account, Deposit, account, define, slow_account, start
+from bank import Account, Deposit, Divide, account, define, slow_account, start
 
 import wow
 
@@ -134,3 +137,62 @@ def test_an_interruption_inside_decide_leaves_the_block_as_itself(location, inte
 
     with pytest.raises(interruption):
         trio.run(main)
+
+
+@pytest.mark.parametrize("when", ["stored", "read back for a retry"])
+def test_an_interruption_as_a_rejection_is_rebuilt_hangs_nobody(when):
+    armed, raised = [], []
+
+    @attrs.frozen
+    class Excuse:
+        text: str = attrs.field()
+
+        @text.validator
+        def _interrupt(self, *_):
+            if armed:
+                raise SystemExit
+
+    excuse = Excuse("closed")
+
+    def refuse(state: Account, command: Deposit | Excuse, ctx: wow.Context):
+        raise wow.Rejected("no", excuse=excuse)
+
+    async def use():
+        try:
+            async with wow.open_runtime("memory:") as runtime:
+                accounts = await runtime.deploy(define(decide=refuse))
+                if when != "stored":
+                    with pytest.raises(wow.Rejected):
+                        await accounts.send("a", Deposit(1), request_id="r")
+                armed.append(True)
+                await accounts.send("a", Deposit(1), request_id="r")
+        except SystemExit as error:
+            raised.append(error)
+
+    # Such a hang could not be cancelled, so the run has a thread that can be left behind.
+    thread = threading.Thread(target=trio.run, args=[use], daemon=True)
+    thread.start()
+    thread.join(5)
+    assert raised
+
+
+async def test_an_error_that_is_kept_holds_no_other_callers_message(autojump_clock):
+    async def divide():
+        with pytest.raises(wow.DefectError) as raised:
+            await accounts.send("a", Divide(0))
+        kept.append(raised.value)
+
+    async def deposit():
+        messages.add(message := Deposit(1))
+        await accounts.send("b", message)
+
+    kept, messages = [], weakref.WeakSet()
+    async with wow.open_runtime("memory:") as runtime:
+        accounts = await runtime.deploy(account)
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(divide)
+            nursery.start_soon(deposit)
+        await accounts.send("a", Deposit(2))
+        gc.collect()
+        assert kept
+        assert not messages

@@ -40,16 +40,18 @@ class Decider:
         self.now = self._now()
 
     def decide(self, lane: "Lane", letter: Letter, before: Standing) -> None:
-        if (ctx := self._admit(lane, letter, before)) is None:
-            return
+        """The letter has left its queue, so if this raises, it first answers the letter."""
         try:
-            if letter.chore is None:
-                step = take(self._program, before, letter.message, ctx, letter.creating)
-                self._accept(lane, letter, before, step)
-            else:
-                self._do_chore(lane, letter, before, letter.chore(before, ctx))
-        except WowError as error:
-            self._refuse(lane, letter, before, ctx, error)
+            if (ctx := self._admit(lane, letter, before)) is None:
+                return
+            try:
+                if letter.chore is None:
+                    step = take(self._program, before, letter.message, ctx, letter.creating)
+                    self._accept(lane, letter, before, step)
+                else:
+                    self._do_chore(lane, letter, before, letter.chore(before, ctx))
+            except WowError as error:
+                self._refuse(lane, letter, before, ctx, error)
         except BaseException:  # such as SystemExit, which belongs to whoever is running the step
             lane.drop(letter, ClosedError("the step was interrupted. Nothing was stored."))
             raise

@@ -24,16 +24,20 @@ class Stepper(Station):
         try:
             lane.take_turn(decided)
         finally:
-            self._deployment.kernel.committer.stage(*decided)
+            self._stage(decided)
 
     async def _serve(self) -> None:
-        line, deployment = self._line, self._deployment
+        line = self._line
         decided: list[Letter] = []
-        # All of these letters were posted before now, so one reading serves the whole round.
-        deployment.decider.read_clock()
+        # No message can arrive during a round, so one reading serves all of it.
+        self._deployment.decider.read_clock()
         try:
             while line and len(decided) < _STEPS_IN_A_ROUND:
                 line[0].take_turn(decided)
                 line.popleft().go_on()
         finally:
-            deployment.kernel.committer.stage(*decided)
+            self._stage(decided)
+
+    def _stage(self, decided: list[Letter]) -> None:
+        self._deployment.kernel.committer.stage(*decided)
+        decided.clear()  # One caller's error would keep them all alive, through its traceback.
