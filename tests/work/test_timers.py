@@ -1,10 +1,12 @@
+import threading
 import time
 from datetime import UTC, datetime, timedelta
 
 import attrs
 import trio
 import trio.testing
-from agenda import AWAITING, Said, begin, drop, heard, hold, item, timer, until_heard
+from agenda import AGENDA, AWAITING, Said, begin, drop, heard, hold, item, timer, until_heard
+from bank import start
 
 import wow
 from wow._runtime.clock import Clock
@@ -88,6 +90,39 @@ async def test_an_activation_with_a_timer_due_does_not_passivate(running, mock_c
         assert (runtime.statistics().activations, runtime.statistics().passivations) == (1, 0)
         await trio.testing.wait_all_tasks_blocked()
         assert await heard(agendas) == ["x"]
+
+
+def test_a_due_timer_does_not_keep_a_cancelled_runtime_from_ending(tap, monkeypatch):
+    seconds, calls = [time.time()], []
+    wall = Clock(lambda: datetime.fromtimestamp(seconds[0], UTC), lambda: seconds[0], False)
+    monkeypatch.setattr("wow._runtime.runtime.current_clock", lambda: wall)
+
+    async def send_during_the_last_write(outside, agendas):
+        await trio.testing.wait_all_tasks_blocked()
+        seconds[0] += 10
+        calls.append(await start(outside, agendas.send, "a", Said("late")))
+        await trio.testing.wait_all_tasks_blocked()
+        tap.release()
+
+    async def use():
+        async with trio.open_nursery() as outside:
+            with trio.CancelScope() as scope:
+                async with tap.open_runtime(capacity=1) as runtime:
+                    agendas = await runtime.deploy(AGENDA)
+                    await begin(agendas, "a", timer("x", 10))
+                    tap.hold()
+                    await start(outside, begin, agendas, "b")
+                    await tap.wait_until_holding()
+                    outside.start_soon(send_during_the_last_write, outside, agendas)
+                    scope.cancel()
+                    await trio.lowlevel.checkpoint()
+
+    # Such a hang could not be cancelled, so the run has a thread that can be left behind.
+    thread = threading.Thread(target=trio.run, args=[use], daemon=True)
+    thread.start()
+    thread.join(10)
+    assert not thread.is_alive()
+    assert isinstance(calls[0].outcome, wow.ClosedError)
 
 
 async def test_a_start_loads_only_the_ids_with_operations_under_way(running, jobs, autojump_clock):

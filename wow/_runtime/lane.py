@@ -124,6 +124,15 @@ class Lane:
         for performer in self.operations.values():
             performer.stop()
 
+    def drop(self, letter: Letter, error: WowError) -> None:
+        """Fail a letter that is in no queue, and will not be committed."""
+        letter.fail(copy_of(error, str(self)))
+        self._count_off([letter], trio.current_time())
+
+    def rest_if_idle(self, now: float) -> None:
+        if not (self.unanswered or self._is_in_hand or self.operations or self.halted):
+            self.kernel.activations.rest(self, now)
+
     def warn_once(self, problem: str, *args: object, level: int = logging.WARNING) -> None:
         if problem not in self.warnings:
             self.warnings += (problem,)
@@ -179,9 +188,10 @@ class Lane:
             awaiting.give_a_task(self, awaiting.take_turn)
 
     def abandon(self) -> None:
+        """The runtime is ending. The lane does not rest, which could nudge it back into line."""
         if not self.halted:
             self.withdraw_all(ClosedError("the runtime stopped. Nothing was stored."))
-        self.go_on()
+        self._is_in_hand = False
 
     def fail_read(self, error: WowError) -> None:
         """Fail the letters that waited for a read. The next one tries again."""
@@ -211,14 +221,6 @@ class Lane:
         self._requeue(letters)
         if not self._is_in_hand:
             self._start()
-
-    def drop(self, letter: Letter, error: WowError) -> None:
-        letter.fail(copy_of(error, str(self)))
-        self._count_off([letter], trio.current_time())
-
-    def rest_if_idle(self, now: float) -> None:
-        if not (self.unanswered or self._is_in_hand or self.operations or self.halted):
-            self.kernel.activations.rest(self, now)
 
     def _start(self) -> None:
         if self.halted:

@@ -28,7 +28,7 @@ _MAX_VERSION: Final = 1 << 62
 
 
 class Fetch(msgspec.Struct, gc=False):
-    """One id's first read, made in a batch with others."""
+    """One id's first read, or just some of its receipts, made in a batch with others."""
 
     deployment: "Deployment"
     id: str
@@ -43,7 +43,7 @@ class Fetch(msgspec.Struct, gc=False):
 
 
 def fetch_all(store: Store, fetches: list[Fetch]) -> list[Fetch]:
-    """Blocks. No write for these ids can be under way, or else only their state is wanted."""
+    """Blocks. It may miss a write that is under way, which a cold lane never has."""
     if cold := [it for it in fetches if it.wants_state]:
         _fetch_states(store, cold)
     keys = [(it.deployment.number, it.id, request) for it in fetches for request in it.requests]

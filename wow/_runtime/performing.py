@@ -59,7 +59,7 @@ class Performer:
         self._take_on(key, entry)
 
     def stop(self) -> None:
-        """Cancel the work, but not the commit of an outcome that it already has."""
+        """Cancel the work. An operation that already has its outcome still commits it."""
         self._is_stopped = True
         if self._scope is not None:
             self._scope.cancel()
