@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import wow
-from wow._stores.journal import JournalStore, locator, log, volumes
+from wow._stores.journal import JournalStore, locator, log, upkeep, volumes
 from wow._stores.journal import receipts as receipt_pages
 from wow._stores.protocol import Change, Receipt
 from wow_testing.disk import Crash, FakeDisk, FakeFile
@@ -231,3 +231,25 @@ def test_a_damaged_page_is_reported_with_its_file_and_the_other_pages_still_read
         with pytest.raises(wow.CorruptStoreError, match=rf"{path.name} is damaged at offset \d+"):
             read()
     assert whole_stream(store, "id-0") == [b"[1]"]
+
+
+def test_a_merge_that_a_checkpoint_interrupts_leaves_no_copy_of_a_deleted_row(monkeypatch):
+    monkeypatch.setattr(upkeep, "_EFFORT_A_SLICE", 1)  # so that each `tidy` takes one step
+    monkeypatch.setattr(upkeep, "_MOST_EARNED_A_SLICE", 0)
+
+    def checkpoint(store, space, key, value, steps=60):
+        store.commit([Change(1, "a", rows=[(space, key, value)])] * 32, 0)
+        for _ in range(steps):
+            store.tidy()
+
+    for steps in range(30):
+        store = small_store(disk := FakeDisk())
+        for key in b"1", b"2", b"3", b"4":
+            checkpoint(store, "s", key, b'"needle"' if key == b"1" else b"0")
+        checkpoint(store, "s", b"5", b"0", steps)  # and then the five runs are merged
+        checkpoint(store, "t", b"1", b"0")
+        store.close()
+        store = small_store(disk)
+        store.commit([Change(1, "a", rows=[("s", b"1", None)])], 0)
+        store.compact()
+        assert not any(b"needle" in data for data in disk.contents().values())

@@ -184,9 +184,9 @@ class Volume:
         data = encode([column.tolist() for column in self._pages])
         trailer = len(data) * 2**32 + checksum(data, self.id)
         self._held.append(data + trailer.to_bytes(_TRAILER_BYTES))
-        effort = self._write(len(self._held))
+        yield self._write(len(self._held))
+        # Only in the step in which its owner lists it, or a manifest could miss it altogether.
         self._library.unfinished.remove(self.id)
-        yield effort
 
     def discard(self) -> None:
         self._library.full.pop(self, None)
