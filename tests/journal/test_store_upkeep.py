@@ -10,7 +10,7 @@ import pytest
 import wow
 from wow._stores.journal import JournalStore, locator, log, upkeep, volumes
 from wow._stores.journal import receipts as receipt_pages
-from wow._stores.protocol import Change, Receipt
+from wow._stores.protocol import PAGE_BYTES, Change, Receipt
 from wow_testing.disk import Crash, FakeDisk, FakeFile
 from wow_testing.store_contract import TOPIC, all_receipts, event, whole_log, whole_stream
 
@@ -253,3 +253,28 @@ def test_a_merge_that_a_checkpoint_interrupts_leaves_no_copy_of_a_deleted_row(mo
         store.commit([Change(1, "a", rows=[("s", b"1", None)])], 0)
         store.compact()
         assert not any(b"needle" in data for data in disk.contents().values())
+
+
+def test_a_commit_that_meets_damage_halfway_is_not_read_in_part():
+    store = small_store(disk := FakeDisk())
+    store.commit([Change(1, "b", records=[(TOPIC, b'"needle"')])], 0)
+    store.compact()
+    [(path, data)] = [it for it in disk.contents().items() if b"needle" in it[1]]
+    disk.open(path, "write").write(data.index(b"needle"), b"N")
+    with pytest.raises(wow.OutcomeUnknown, match="is damaged"):
+        store.commit([step(1), Change(1, "b", erases=[TOPIC])], 0)
+    # Otherwise the event would show, and its receipt would not.
+    for read in lambda: whole_stream(store, "a"), lambda: all_receipts(store):
+        with pytest.raises(wow.CorruptStoreError, match="is damaged"):
+            read()
+    with pytest.raises(wow.CorruptStoreError, match="Nothing was stored"):
+        store.commit([step(2)], 0)
+
+
+def test_large_receipts_are_scanned_in_bounded_pages():
+    store = JournalStore(PATH, disk=FakeDisk())
+    receipt = Receipt(b"1" * (PAGE_BYTES // 2), inf)
+    stored = {(1, "a", b"%d" % n): receipt for n in range(5)}
+    store.commit([Change(1, "a", request=key[2], receipt=receipt) for key in stored], 0)
+    assert len(store.scan_receipts(b"", 100)[0]) == 2
+    assert all_receipts(store) == stored

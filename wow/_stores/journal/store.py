@@ -79,6 +79,7 @@ class JournalStore:
         self._follows = read_only
         self._refusal = "it was opened read-only" if read_only else None
         self._refusal_type = StoreError
+        self._is_half_applied = False
         self._lock = threading.Lock()
         self._writing = threading.Lock()
         self._long_task = threading.Lock()  # a backup, a check or a requested compaction
@@ -87,6 +88,8 @@ class JournalStore:
 
     def _read(self, action: Callable[[Contents], T]) -> T:
         with self._lock:
+            if self._is_half_applied:
+                raise self._refusal_type(f"{self._name} cannot be read: {self._refusal}.")
             if not self._follows:
                 return action(self._contents)
             return _patiently(lambda: action(self._current()))
@@ -107,10 +110,14 @@ class JournalStore:
             try:
                 return action(*arguments)
             except BaseException as fault:
-                self._refusal = f"an earlier write failed ({fault}), so it must be opened again"
-                if isinstance(fault, CorruptStoreError):
-                    self._refusal_type = CorruptStoreError
+                if self._refusal is None:
+                    self._refuse(fault)
                 raise
+
+    def _refuse(self, fault: BaseException) -> None:
+        self._refusal = f"an earlier write failed ({fault}), so it must be opened again"
+        if isinstance(fault, CorruptStoreError):
+            self._refusal_type = CorruptStoreError
 
     def _store(self, group: Group, keys: list[bytes], hashes: list[int]) -> None:
         contents, data = self._contents, encode(group)
@@ -118,7 +125,12 @@ class JournalStore:
         try:
             contents.journal.flush()
             with self._lock:
-                contents.apply(group, keys, hashes)
+                try:
+                    contents.apply(group, keys, hashes)
+                except BaseException as fault:  # erasures and releases read pages
+                    self._is_half_applied = True
+                    self._refuse(fault)
+                    raise
         except StoreError as error:
             raise OutcomeUnknown(f"{error} Then retry with the same request id.") from error
         self._upkeep.earn(len(data))
@@ -237,14 +249,19 @@ class JournalStore:
     ) -> tuple[list[tuple[RequestKey, Receipt]], bytes | None]:
         start = _TOKEN.unpack(token) if token else (0, 0)
 
-        def scan(contents: Contents) -> list[tuple[int, int, bytes, Receipt]]:
+        def scan(contents: Contents) -> tuple[list[tuple[RequestKey, Receipt]], bytes | None]:
             if self._follows:  # A census pays in a long scan, so it gets a share of the time.
                 deque(islice(self._upkeep.census, limit // _RECEIPTS_A_CENSUS_STEP), 0)
-            return list(islice(contents.receipts.scan(*start), limit + 1))
+            found: list[tuple[RequestKey, Receipt]] = []
+            size = 0
+            for page, place, key, receipt in contents.receipts.scan(*start):
+                if len(found) >= limit or size >= PAGE_BYTES:
+                    return found, _TOKEN.pack(page, place)
+                found.append((decode_key(key), receipt))
+                size += len(receipt.body)
+            return found, None
 
-        found = self._read(scan)
-        page = [(decode_key(key), receipt) for _, _, key, receipt in found[:limit]]
-        return page, _TOKEN.pack(*found[limit][:2]) if len(found) > limit else None
+        return self._read(scan)
 
     @contextmanager
     def _paused(self) -> Iterator[Snapshot]:
