@@ -89,7 +89,7 @@ class LogPage(msgspec.Struct, frozen=True):
 
 class Store(Protocol):
     # Writing. After one of these has failed, all of them raise `StoreError` until the store is
-    # opened again. Reading goes on.
+    # opened again. Reading goes on, unless damage has left a commit half applied.
 
     def commit(self, changes: Sequence[Change], now: float) -> Commit:
         """Store the changes, in order, and sync once. A group that writes nothing does not sync.
