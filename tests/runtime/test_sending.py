@@ -157,6 +157,23 @@ async def test_no_id_waits_for_another(deployed, autojump_clock):
         assert trio.current_time() == 0
 
 
+async def test_an_active_id_does_not_wait_for_a_backlog_of_loads(autojump_clock):
+    async def send(id):
+        await accounts.send(id, Deposit(1), request_id=f"after {len(answered)}")
+        answered.append(id)
+
+    answered = []
+    async with wow.open_runtime("memory:") as runtime, trio.open_nursery() as nursery:
+        accounts = await runtime.deploy(slow_account)
+        await send("active")
+        for id in range(2000):
+            nursery.start_soon(send, str(id))
+        await trio.lowlevel.checkpoint()
+        await trio.lowlevel.checkpoint()
+        await send("active")
+        assert len(answered) < 1000
+
+
 async def test_a_lane_lets_others_run_after_max_batch_commands(deployed, autojump_clock):
     turns = []
 

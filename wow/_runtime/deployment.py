@@ -57,6 +57,7 @@ class Deployment:
         self.steps_of_a_turn = range(kernel.options.max_batch)
         self.decider = Decider(self)
         self.warmer = Warmer(self)
+        self.receipt_warmer = Warmer(self)  # for loaded lanes, so that they wait for no backlog
         self.stepper = Stepper(self)
         self.watchers = Watchers()
         self.indexes = Indexes(self, whole=listing.index_code == program.index_code)

@@ -1,6 +1,6 @@
 """A lane takes one id's letters in order, has each decided, and counts them off once committed.
 
-A lane with letters is in one of three hands. The warmer reads for it, the stepper gives it its
+A lane with letters is in one of three hands. A warmer reads for it, the stepper gives it its
 turns, and only while it awaits something has it a task of its own. So a command costs one task
 switch, its sender's, and an idle id costs no task.
 
@@ -183,7 +183,7 @@ class Lane:
         elif (letter := self.letter_to_await()) is None:
             self.deployment.stepper.add(self)
         elif letter.is_unchecked:
-            self.deployment.warmer.add(self)
+            self.deployment.receipt_warmer.add(self)
         else:
             awaiting.give_a_task(self, awaiting.take_turn)
 

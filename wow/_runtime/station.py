@@ -1,4 +1,4 @@
-"""A line of lanes, and the one task that serves it. The stepper and the warmer are each one."""
+"""A line of lanes, and the one task that serves it. Steppers and warmers are stations."""
 
 from abc import ABC, abstractmethod
 from collections import deque

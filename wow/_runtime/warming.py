@@ -1,7 +1,7 @@
 """Reading for many lanes at once: the states of the cold ones, and the receipts of requests.
 
 A sync `decide` runs on the guess that its request is new. An async one may be costly or call
-outside, so its lane comes here for the receipts first, even if it is warm.
+outside, so its lane comes for the receipts first. Lanes that are warm have a line of their own.
 """
 
 from collections.abc import Sequence
