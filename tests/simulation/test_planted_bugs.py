@@ -7,13 +7,14 @@ from functools import partial
 import pytest
 from town_life import Callers, Jobs, Transfers, a_day_in_town
 
-from wow._model import answers, chores
+from wow._model import answers
 from wow._model.ledger import Ledger
 from wow._runtime.committer import Committer
 from wow._runtime.deployment import Deployment
 from wow._runtime.lane import Lane
 from wow._runtime.letter import Letter
 from wow._runtime.operations import Operations
+from wow._runtime.performing import Performer
 from wow._stores.journal import store
 from wow.journal._appender import Appender
 from wow.journal._core import BlockingJournal
@@ -73,9 +74,9 @@ def a_stale_report_is_let_through(real, ledger, key, incarnation):
     return real(ledger, key, ledger.work[key].incarnation if key in ledger.work else incarnation)
 
 
-@planted_in(chores, "claim", Jobs, shows_as="mails went out")
-def a_run_once_starts_with_no_claim_stored(real, before, key, incarnation):
-    return chores.with_ledger(before, before.ledger.revise())
+@planted_in(Performer, "_may_run", Jobs, shows_as="mails went out")
+async def a_run_once_starts_with_no_claim_stored(real, performer):
+    return performer.entry.kind == "run_once" or await real(performer)
 
 
 @planted_in(Ledger, "idempotency_key", Jobs, shows_as="key")

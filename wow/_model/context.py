@@ -10,7 +10,7 @@ class Context(msgspec.Struct, frozen=True, gc=False):
 
     id: str
     now: datetime
-    """In UTC, from the runtime's clock."""
+    """In UTC, from the runtime's clock. Steps that are taken in a row share one reading."""
     request_id: str | None = None
     sender: str | None = None
     """What the caller passed, or ``"program/id"`` for a `Send`."""
