@@ -84,7 +84,7 @@ def a_retry_gets_a_new_idempotency_key(real, ledger, entry):
     return f"{real(ledger, entry)}{entry.failures}"
 
 
-@planted_in(store, "_conflicts", Callers)
+@planted_in(store, "conflicts_among", Callers)
 def the_store_ignores_receipts(real, changes, found):
     return {}
 

@@ -17,6 +17,7 @@ from ...journal._core import BlockingJournal
 from ...journal._disk import Disk
 from ...journal._options import Options
 from ...journal._snapshot import Snapshot
+from ..conflicts import conflicts_among
 from ..protocol import (
     NO_LEASE,
     PAGE_BYTES,
@@ -144,8 +145,10 @@ class JournalStore:
         if suspects := receipts.locator.count(hashes):
             doubtful = compress(keys, map(set(suspects).__contains__, hashes))
             with self._lock:
-                found = {key: live for key in doubtful if (live := receipts.live(key, now))}
-            if found and (conflicts := _conflicts(changes, found)):
+                found = {
+                    decode_key(key): live for key in doubtful if (live := receipts.live(key, now))
+                }
+            if found and (conflicts := conflicts_among(changes, found)):
                 changes = [change for index, change in enumerate(changes) if index not in conflicts]
                 keys, hashes = requests_of(changes)
         for it in changes:
@@ -294,14 +297,3 @@ def _patiently(action: Callable[[], T], tries: int = _FOLLOWING_TRIES) -> T:
         with suppress(StoreError):
             return action()
     return action()
-
-
-def _conflicts(changes: Sequence[Change], found: dict[bytes, Receipt]) -> dict[int, Receipt | None]:
-    conflicts: dict[int, Receipt | None] = {}
-    held_back = set()
-    for index, change in enumerate(changes):
-        receipt = found.get(encode((change.program, change.id, change.request)))
-        if receipt is not None or (change.program, change.id) in held_back:
-            conflicts[index] = receipt
-            held_back.add((change.program, change.id))
-    return conflicts

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Final
 
 from ..._errors import StoreError, WowError
+from ..conflicts import conflicts_among
 from ..protocol import NO_LEASE, Change, Commit, Receipt, RequestKey
 from . import schema
 from .address import Address, parse_url
@@ -82,7 +83,7 @@ class PostgresStore(Reads):
                 asked = _requests(standing)
                 keys = [asked[number - 1] for number in known]
                 receipts.update(zip(keys, self.receipts(keys, now) if keys else (), strict=True))
-                conflicts = _judge(changes, receipts, lost, withdrawn)
+                conflicts = conflicts_among(changes, receipts, lost, withdrawn)
                 standing = [it for index, it in enumerate(changes) if index not in conflicts]
             return Commit(conflicts, self.last_position(), lost, withdrawn)
 
@@ -141,22 +142,3 @@ class PostgresStore(Reads):
 
 def _requests(changes: Sequence[Change]) -> list[RequestKey]:
     return [(it.program, it.id, it.request) for it in changes if it.request is not None]
-
-
-def _judge(
-    changes: Sequence[Change],
-    receipts: dict[RequestKey, Receipt | None],
-    lost: set[int],
-    withdrawn: set[int],
-) -> dict[int, Receipt | None]:
-    conflicts = {}
-    held_back = set()
-    for index, change in enumerate(changes):
-        owner = change.program, change.id
-        receipt = None if change.request is None else receipts.get((*owner, change.request))
-        is_withdrawn = change.answer is not None and change.answer[0] in withdrawn
-        if receipt or is_withdrawn or change.lease in lost or owner in held_back:
-            conflicts[index] = receipt
-            if change.id:  # Changes of no id do not rest on each other.
-                held_back.add(owner)
-    return conflicts

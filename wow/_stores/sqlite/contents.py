@@ -8,7 +8,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Final
 
-from ..protocol import Change, Commit, Receipt, RequestKey
+from ..conflicts import conflicts_among
+from ..protocol import Change, Commit, RequestKey
 from . import rows
 from .database import Database, Procedure
 from .group import ALREADY_ASKED, Group
@@ -73,7 +74,8 @@ class Contents:
             [(each.program, each.id, each.request) for each in changes if each.request is not None]
             + [key for each in changes for key, _ in each.releases]
         )
-        conflicts = _conflicts(changes, found, now)
+        live = {key: receipt for key, (_, receipt) in found.items() if now < receipt.expires}
+        conflicts = conflicts_among(changes, live)
         if conflicts:
             changes = [each for index, each in enumerate(changes) if index not in conflicts]
             group = Group(changes, self.progress.position)
@@ -125,19 +127,6 @@ class Contents:
         self.logs.verify()
         self.receipts.verify()
         rows.verify(self._database)
-
-
-def _conflicts(changes: Sequence[Change], found: Found, now: float) -> dict[int, Receipt | None]:
-    live = {key: receipt for key, (_, receipt) in found.items() if now < receipt.expires}
-    conflicts: dict[int, Receipt | None] = {}
-    held_back = set()
-    for index, change in enumerate(changes):
-        owner = change.program, change.id
-        receipt = None if change.request is None else live.get((*owner, change.request))
-        if receipt is not None or owner in held_back:
-            conflicts[index] = receipt
-            held_back.add(owner)
-    return conflicts
 
 
 def _new_expiries(
