@@ -13,21 +13,21 @@ MAX_CHANGE_BYTES: Final = 64 * 1024 * 1024
 
 def encode_name(what: str, name: str) -> bytes:
     """The UTF-8 of an id, a request id or the like, if it is within the limits."""
-    try:
-        encoded = str.encode(name)
-    except TypeError:
+    if not isinstance(name, str):
         problem = f"must be a str, got {type(name).__name__} {reprlib.repr(name)}"
-    except UnicodeEncodeError:
-        problem = "must not contain a lone surrogate"
+    elif not name:
+        problem = "must not be empty"
+    elif "\0" in name:
+        problem = "must not contain NUL"
     else:
-        if not encoded:
-            problem = "must not be empty"
-        elif len(encoded) > MAX_NAME_BYTES:
-            problem = f"must be at most {MAX_NAME_BYTES:,} bytes of UTF-8"
-        elif 0 in encoded:
-            problem = "must not contain NUL"
+        try:
+            encoded = name[: MAX_NAME_BYTES + 1].encode()
+        except UnicodeEncodeError:
+            problem = "must not contain a lone surrogate"
         else:
-            return encoded
+            if len(encoded) <= MAX_NAME_BYTES:
+                return encoded
+            problem = f"must be at most {MAX_NAME_BYTES:,} bytes of UTF-8"
     raise InvalidValueError(f"{what} {problem}")
 
 

@@ -1,4 +1,5 @@
 import enum
+import tracemalloc
 
 import pytest
 import trio
@@ -104,3 +105,16 @@ async def test_a_full_runtime_is_busy(location, autojump_clock, caplog):
         assert (runtime.statistics().refused, runtime.statistics().activations) == (1, 2)
         assert "Busy" in caplog.text
         assert (await accounts.send("c", Deposit(1))).version == 1
+
+
+async def test_a_huge_request_id_is_refused_without_being_copied(deployed, autojump_clock):
+    huge = "x" * 20_000_000
+    async with deployed() as accounts:
+        tracemalloc.start()
+        try:
+            with pytest.raises(wow.InvalidValueError, match="at most 1,024 bytes"):
+                await accounts.send("a", Deposit(1), request_id=huge)
+            _, peak = tracemalloc.get_traced_memory()
+        finally:
+            tracemalloc.stop()
+    assert peak < len(huge) // 10
