@@ -214,7 +214,7 @@ class Contents:
             journal.try_delete(dead, transaction)
         journal.add(_MANIFEST_ID, MANIFEST, id.to_bytes(8), transaction)
         journal.commit(transaction)
-        journal.flush()
+        library.sync()
 
     def purge(self) -> Job:
         """Leave in the journal's live records nothing that was removed or replaced."""

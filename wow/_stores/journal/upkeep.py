@@ -33,6 +33,8 @@ class Upkeep:
         self._owed += committed_bytes // _BYTES_AN_EFFORT
 
     def do_slice(self) -> None:
+        if self._contents.library.unsynced:
+            self._contents.library.sync()
         owed = self._owed
         effort = _EFFORT_A_SLICE + max(min(owed, _MOST_EARNED_A_SLICE), owed - _MOST_OWED)
         self._owed = owed + _EFFORT_A_SLICE - effort

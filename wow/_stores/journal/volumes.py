@@ -25,6 +25,7 @@ READ_BYTES: Final = 256 * 1024
 _LARGE_PAGE_BYTES: Final = 2 * USUAL_PAGE_BYTES
 _CACHED_PAGES: Final = 512
 _RECORD_BYTES: Final = 512 * 1024
+_MOST_UNSYNCED_BYTES: Final = 4 * _RECORD_BYTES
 _BYTES_AN_EFFORT: Final = 512
 _TRAILER_BYTES: Final = 8  # the length and then the checksum of the list of pages
 _PAGE_LIST: Final = msgspec.msgpack.Decoder(tuple[list[int], list[int]])
@@ -59,11 +60,13 @@ class Library:
     def __init__(self, journal: BlockingJournal) -> None:
         self.journal = journal
         self.full: dict[Volume, None] = {}  # they hold enough in memory to fill a record
+        self.unsynced: dict[Volume, None] = {}  # they hold pages that they have written
         self.unfinished: set[int] = set()
         self.garbage: list[int] = []  # to delete once the next manifest is stored
         self.garbage_bytes = 0
         self.cached_page = lru_cache(_CACHED_PAGES)(Volume.fetch)
         self._last_id = max(journal.ids(), default=0)
+        self._unsynced_bytes = 0
 
     def new_id(self) -> int:
         self._last_id += 1
@@ -72,6 +75,24 @@ class Library:
     def parts(self, data: bytes) -> list[bytes]:
         size = self.journal.max_body_bytes
         return [data[start : start + size] for start in range(0, len(data), size)]
+
+    def write(self, volume: "Volume", data: bytes) -> None:
+        """Append to a volume's record. The next commit's sync will serve this too."""
+        journal, id = self.journal, volume.id
+        for part in self.parts(data):
+            (journal.update if id in self.unfinished else journal.add)(id, VOLUME, part)
+            self.unfinished.add(id)
+        self.unsynced[volume] = None
+        self._unsynced_bytes += len(data)
+        if self._unsynced_bytes > _MOST_UNSYNCED_BYTES:
+            self.sync()
+
+    def sync(self) -> None:
+        """Flush the journal, so that volumes need hold their written pages no longer."""
+        self.journal.flush()
+        for volume in self.unsynced:
+            volume.let_go()
+        self.unsynced, self._unsynced_bytes = {}, 0
 
     def discard(self, id: int) -> None:
         """An id of 0 stands for what was only in memory."""
@@ -83,6 +104,7 @@ class Library:
     def close(self) -> None:
         """Its volumes refer to it in turn, and a follower cannot wait for the garbage collector."""
         self.full.clear()
+        self.unsynced.clear()
         self.cached_page.cache_clear()
         self.journal.close()
 
@@ -93,8 +115,8 @@ class Volume:
     def __init__(self, library: Library, id: int = 0) -> None:
         self._library = library
         self.id = id
-        self._held: list[bytes] = []  # the last pages, which are not in the journal yet
-        self._first_held = sys.maxsize if id else 0
+        self._held: list[bytes] = []  # the last pages, which cannot be read from the journal yet
+        self._first_held = self._first_unwritten = sys.maxsize if id else 0
         if not id:
             self._pages = array("Q", [0]), array("I")
 
@@ -168,14 +190,14 @@ class Volume:
         offsets.extend(accumulate(map(len, pages), initial=offsets.pop()))
         checksums.extend(map(checksum, pages))
         self._held += pages
-        if offsets[-1] - offsets[self._first_held] >= _RECORD_BYTES:
+        if offsets[-1] - offsets[self._first_unwritten] >= _RECORD_BYTES:
             self._library.full[self] = None
 
     def spill(self) -> Job:
         """Write each record's worth of the pages that it holds."""
         offsets = self._pages[0]
-        while offsets[-1] - (start := offsets[self._first_held]) >= _RECORD_BYTES:
-            yield self._write(bisect_left(offsets, start + _RECORD_BYTES) - self._first_held)
+        while offsets[-1] - (start := offsets[self._first_unwritten]) >= _RECORD_BYTES:
+            yield self._write(bisect_left(offsets, start + _RECORD_BYTES))
         self._library.full.pop(self, None)
 
     def finish(self) -> Job:
@@ -184,7 +206,7 @@ class Volume:
         data = encode([column.tolist() for column in self._pages])
         trailer = len(data) * 2**32 + checksum(data, self.id)
         self._held.append(data + trailer.to_bytes(_TRAILER_BYTES))
-        yield self._write(len(self._held))
+        yield self._write(self._first_held + len(self._held))
         # Only in the step in which its owner lists it, or a manifest could miss it altogether.
         self._library.unfinished.remove(self.id)
 
@@ -192,16 +214,16 @@ class Volume:
         self._library.full.pop(self, None)
         self._library.discard(self.id)
 
-    def _write(self, count: int) -> int:
-        library, journal = self._library, self._library.journal
-        self.id = id = self.id or library.new_id()
-        for part in library.parts(data := b"".join(self._held[:count])):
-            (journal.update if id in library.unfinished else journal.add)(id, VOLUME, part)
-            library.unfinished.add(id)
-        journal.flush()
-        self._bytes = journal.joined(id)
-        self._first_held += count
-        del self._held[:count]
+    def let_go(self) -> None:
+        """What it has written is synced."""
+        self._bytes = self._library.journal.joined(self.id)
+        del self._held[: self._first_unwritten - self._first_held]
+        self._first_held = self._first_unwritten
+
+    def _write(self, stop: int) -> int:
+        pages = self._held[self._first_unwritten - self._first_held : stop - self._first_held]
+        self.id, self._first_unwritten = self.id or self._library.new_id(), stop
+        self._library.write(self, data := b"".join(pages))
         return len(data) // _BYTES_AN_EFFORT
 
 
