@@ -178,7 +178,7 @@ def test_two_requests_with_one_hash_keep_their_own_receipts(path, sizes, tail_li
             store.tidy()
     with opened(path) as store:
         for change in changes:
-            assert store.commit([change], 0).conflicts == {0: change.receipt}
+            assert store.commit([change], 0).conflicts == {0: change.receipts}
         store.verify()
 
 
@@ -216,7 +216,7 @@ def test_a_group_longer_than_sqlite_takes_in_one_value_is_stored_whole(path):
         assert store.commit(changes, 0) == Commit({}, 30)
     with opened(path) as store:
         assert whole_stream(store, "a") == [change.events[0] for change in changes]
-        assert store.commit(changes[7:8], 0).conflicts == {0: changes[7].receipt}
+        assert store.commit(changes[7:8], 0).conflicts == {0: changes[7].receipts}
         store.verify()
 
 

@@ -20,8 +20,7 @@ lives = st.sampled_from([1, 3, inf])
 steps = st.tuples(
     owners,
     st.sampled_from([0, 1, 1, 2, 90]),  # events
-    st.none() | st.sampled_from(REQUESTS),
-    st.none() | lives | lives,
+    st.dictionaries(st.sampled_from(REQUESTS), st.none() | lives | lives, max_size=3),
     st.lists(st.tuples(st.sampled_from(KEYS), st.booleans()), max_size=2),
     st.integers(0, 2),  # topic records
 )
@@ -57,26 +56,30 @@ class StoreAndModel(RuleBasedStateMachine):
         receipt = self.receipts.get(key)
         return receipt if receipt and self.now < receipt.expires else None
 
-    @rule(group=st.lists(steps, max_size=5, unique_by=lambda step: (step[0], step[2])))
+    @rule(group=st.lists(steps, max_size=5))
     def commit(self, group):
-        changes, conflicts, held_back = [], {}, set()
-        for (program, id), events, request, life, rows, records in group:
-            change = Change(program, id, request=request)
+        changes, conflicts, held_back, asked = [], {}, set(), set()
+        for (program, id), events, requests, rows, records in group:
+            change = Change(program, id)
             change.version = len(self.stream(program, id)) + events
             change.events = [self.body() for _ in range(events)]
             change.records = [(TOPIC, self.body()) for _ in range(records)]
             change.rows = [("s", key, self.body() if put else None) for key, put in rows]
-            if request and life:
-                change.receipt = Receipt(self.body(), self.now + life)
-            if (receipt := self.live((program, id, request))) or (program, id) in held_back:
-                conflicts[len(changes)] = receipt
+            found = {}
+            for request, life in requests.items():
+                if (key := (program, id, request)) not in asked:
+                    asked.add(key)
+                    change.receipts[request] = life and Receipt(self.body(), self.now + life)
+                    found |= {request: self.live(key)} if self.live(key) else {}
+            if found or (program, id) in held_back:
+                conflicts[len(changes)] = found
                 held_back.add((program, id))
             else:
                 self.logs[program] += [(id, body) for body in change.events]
                 self.logs[TOPIC] += [(id, body) for _, body in change.records]
                 self.rows.update((key, value) for _, key, value in change.rows)
-                if change.receipt:
-                    self.receipts[program, id, request] = change.receipt
+                for request, receipt in change.receipts.items():
+                    self.receipts |= {(program, id, request): receipt} if receipt else {}
             changes.append(change)
         assert self.store.commit(changes, self.now).conflicts == conflicts
 

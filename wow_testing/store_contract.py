@@ -14,7 +14,15 @@ from pathlib import Path
 import pytest
 
 from wow._errors import StoreError
-from wow._stores.protocol import MAX_KEY_BYTES, PAGE_BYTES, Change, Receipt, RequestKey, Store
+from wow._stores.protocol import (
+    MAX_KEY_BYTES,
+    PAGE_BYTES,
+    Change,
+    Conflicts,
+    Receipt,
+    RequestKey,
+    Store,
+)
 
 PROGRAM, OTHER_PROGRAM, TOPIC = 1, 2, 3
 
@@ -22,8 +30,10 @@ PROGRAM, OTHER_PROGRAM, TOPIC = 1, 2, 3
 def event(id: str, version: int, request: bytes | None = None, expires: float = inf) -> Change:
     """A change that appends the event `[version]`, and answers its request with the same."""
     body = b"[%d]" % version
-    receipt = None if request is None else Receipt(body, expires)
-    return Change(PROGRAM, id, version=version, events=[body], request=request, receipt=receipt)
+    change = Change(PROGRAM, id, version=version, events=[body])
+    if request is not None:
+        change.receipts[request] = Receipt(body, expires)
+    return change
 
 
 def whole_stream(store: Store, id: str, program: int = PROGRAM, limit: int = 1000) -> list[bytes]:
@@ -79,7 +89,7 @@ class StoreContract(ABC):
         finally:
             self.store.close()
 
-    def commit(self, *changes: Change, now: float = 0) -> dict[int, Receipt | None]:
+    def commit(self, *changes: Change, now: float = 0) -> Conflicts:
         conflicts = self.store.commit(changes, now).conflicts
         self.store.tidy()
         return dict(conflicts)
@@ -198,21 +208,36 @@ class StoreContract(ABC):
         assert self.store.get([row[:2] for row in rows]) == bodies
 
     def test_a_conflict_holds_back_the_later_changes_of_its_id_and_no_others(self) -> None:
-        self.commit(event("a", 1, b"first"), event("a", 2, b"second"))
+        self.commit(first := event("a", 1, b"first"), second := event("a", 2, b"second"))
         self.reopen()
         retry = event("a", 4, b"first")
         retry.rows, retry.records = [("s", b"k", b"1")], [(TOPIC, b"1")]
         conflicts = self.commit(
             event("a", 3), retry, event("b", 1, b"first"), event("a", 5), event("a", 6, b"second")
         )
-        assert conflicts == {1: Receipt(b"[1]", inf), 3: None, 4: Receipt(b"[2]", inf)}
+        assert conflicts == {1: first.receipts, 3: {}, 4: second.receipts}
         assert [len(whole_stream(self.store, id)) for id in "ab"] == [3, 1]
         assert (self.store.spaces(), whole_log(self.store, TOPIC)) == ([], [])
 
+    def test_a_change_of_several_requests_is_stored_whole_or_not_at_all(self) -> None:
+        def change(version: int, *requests: bytes) -> Change:
+            receipts = {
+                it: None if it == b"asked" else Receipt(b"[%b]" % it, inf) for it in requests
+            }
+            return Change(PROGRAM, "a", version=version, events=[b"0", b"1"], receipts=receipts)
+
+        assert self.commit(change(2, b"1", b"asked", b"2", b"3")) == {}
+        self.reopen()
+        assert self.commit(change(4, b"4", b"3", b"asked", b"1")) == {
+            0: {b"1": Receipt(b"[1]", inf), b"3": Receipt(b"[3]", inf)}
+        }
+        assert whole_stream(self.store, "a") == [b"0", b"1"]
+        assert sorted(request for *_, request in all_receipts(self.store)) == [b"1", b"2", b"3"]
+
     def test_a_request_with_no_receipt_is_checked_and_not_kept(self) -> None:
-        self.commit(event("a", 1, b"kept"))
-        assert self.commit(Change(PROGRAM, "a", request=b"kept")) == {0: Receipt(b"[1]", inf)}
-        assert self.commit(Change(PROGRAM, "a", request=b"other")) == {}
+        self.commit(kept := event("a", 1, b"kept"))
+        assert self.commit(Change(PROGRAM, "a", receipts={b"kept": None})) == {0: kept.receipts}
+        assert self.commit(Change(PROGRAM, "a", receipts={b"other": None})) == {}
         assert list(all_receipts(self.store)) == [(PROGRAM, "a", b"kept")]
 
     def test_a_receipt_is_found_however_many_came_after_it(self) -> None:
@@ -221,12 +246,12 @@ class StoreContract(ABC):
             assert self.commit(*changes[start : start + 10]) == {}
         self.reopen()
         for change in changes[::13]:
-            assert self.commit(change) == {0: change.receipt}
+            assert self.commit(change) == {0: change.receipts}
         assert len(all_receipts(self.store, limit=7)) == 600
 
     def test_a_request_can_be_made_again_once_its_receipt_has_expired(self) -> None:
         self.commit(event("a", 1, b"r", expires=10))
-        assert self.commit(event("a", 2, b"r"), now=9.5) == {0: Receipt(b"[1]", 10)}
+        assert self.commit(event("a", 2, b"r"), now=9.5) == {0: {b"r": Receipt(b"[1]", 10)}}
         assert self.store.receipts([(PROGRAM, "a", b"r")], 10) == [None]
         assert self.commit(event("a", 2, b"r"), now=10) == {}
         assert all_receipts(self.store) == {(PROGRAM, "a", b"r"): Receipt(b"[2]", inf)}
@@ -253,8 +278,8 @@ class StoreContract(ABC):
     def test_an_erased_id_starts_again_and_leaves_no_bytes_behind(self) -> None:
         secret = b'"a secret of the old life"'
         for n in range(1, 21):
-            old = Change(PROGRAM, "a", version=n, events=[secret], request=b"%d" % n)
-            old.receipt, old.rows = Receipt(secret, inf), [("s", b"a", secret)]
+            old = Change(PROGRAM, "a", version=n, events=[secret], rows=[("s", b"a", secret)])
+            old.receipts[b"%d" % n] = Receipt(secret, inf)
             old.records = [(TOPIC, secret)]
             self.commit(
                 old, event("b", n, b"%d" % n), Change(PROGRAM, "b", records=[(TOPIC, b"0")])
@@ -282,7 +307,9 @@ class StoreContract(ABC):
         try:
             copy.verify()
             assert whole_stream(copy, "a") == [b"[1]"]
-            assert copy.commit([event("a", 2, b"r")], 0).conflicts == {0: Receipt(b"[1]", inf)}
+            assert copy.commit([event("a", 2, b"r")], 0).conflicts == {
+                0: {b"r": Receipt(b"[1]", inf)}
+            }
         finally:
             copy.close()
 

@@ -82,7 +82,9 @@ def bare_writer(url, barrier, groups):
     store, body, prefix = store_opener(url)(), b'"%b"' % (b"x" * 120), random.randbytes(4).hex()
     prepared = [
         [
-            Change(1, f"{prefix}-{n}", 0, version, [body], random.randbytes(32), Receipt(b"0", 1e9))
+            Change(
+                1, f"{prefix}-{n}", 0, version, [body], {random.randbytes(32): Receipt(b"0", 1e9)}
+            )
             for n in range(CALLERS)
         ]
         for version in range(1, groups + 1)

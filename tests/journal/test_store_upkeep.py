@@ -23,7 +23,7 @@ def small_store(disk):
 
 def step(n, size=150):
     body = b"%*d" % (size, n)
-    return Change(1, "a", 0, n, [body], b"%d" % n, Receipt(b"1", 9), [("s", b"k", body)])
+    return Change(1, "a", 0, n, [body], {b"%d" % n: Receipt(b"1", 9)}, [("s", b"k", body)])
 
 
 def holds_whole_steps(store, acknowledged):
@@ -82,7 +82,7 @@ def test_a_full_disk_stops_the_writes_and_loses_nothing(capacity):
 
 
 def receipts(numbers, expires):
-    return [Change(1, "a", request=b"%d" % n, receipt=Receipt(b"1", expires)) for n in numbers]
+    return [Change(1, "a", receipts={b"%d" % n: Receipt(b"1", expires)}) for n in numbers]
 
 
 @pytest.mark.parametrize("request_id", [b"0", b"5000"])  # in a block, and on its way to one
@@ -116,7 +116,7 @@ def test_expired_receipts_leave_a_bounded_directory_and_a_lasting_one_stays(rele
         while now % 10 == 0 and store.expire(now, 1):
             pass
     assert size_of(disk) < 2**20
-    assert store.commit(receipts([-1], 0), 600).conflicts == {0: Receipt(b"1", inf)}
+    assert store.commit(receipts([-1], 0), 600).conflicts == {0: {b"-1": Receipt(b"1", inf)}}
 
 
 def test_a_row_updated_a_million_times_leaves_a_bounded_directory():
@@ -165,7 +165,7 @@ def test_every_retry_conflicts_while_the_filter_is_being_built_again():
         assert store.commit(receipts([21_000 + turn], inf), 0).conflicts == {}
         retries = receipts([*range(turn, 21_000, 200), *range(21_000, 21_001 + turn)], inf)
         conflicts = store.commit(retries, 0).conflicts
-        assert list(conflicts.values()) == [Receipt(b"1", inf)] * len(retries)
+        assert list(conflicts.values()) == [it.receipts for it in retries]
         store.tidy()
 
 
@@ -275,6 +275,6 @@ def test_large_receipts_are_scanned_in_bounded_pages():
     store = JournalStore(PATH, disk=FakeDisk())
     receipt = Receipt(b"1" * (PAGE_BYTES // 2), inf)
     stored = {(1, "a", b"%d" % n): receipt for n in range(5)}
-    store.commit([Change(1, "a", request=key[2], receipt=receipt) for key in stored], 0)
+    store.commit([Change(1, "a", receipts={key[2]: receipt}) for key in stored], 0)
     assert len(store.scan_receipts(b"", 100)[0]) == 2
     assert all_receipts(store) == stored

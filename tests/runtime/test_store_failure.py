@@ -48,6 +48,27 @@ async def test_a_retry_settles_an_unknown_outcome(tap, deployed, either_clock):
         assert await accounts.read("a") == Account(1)
 
 
+@pytest.mark.parametrize("max_batch", [7, 1000])
+async def test_nothing_is_stored_of_those_in_a_burst_who_are_told_so(tap, deployed, max_batch):
+    async def send():
+        with suppress(wow.StoreError):
+            with pytest.raises(wow.OutcomeUnknown):
+                await accounts.send("a", Deposit(1))
+            in_doubt.append(1)
+
+    in_doubt = []
+    async with tap.open_runtime(max_batch=max_batch) as runtime:
+        accounts = await runtime.deploy(account)
+        await accounts.send("a", Deposit(1000))
+        tap.error_after_commit = wow.OutcomeUnknown("The sync failed.")
+        async with trio.open_nursery() as nursery:
+            for _ in range(100):
+                nursery.start_soon(send)
+    async with deployed() as accounts:
+        assert await accounts.read("a") == Account(1000 + len(in_doubt))
+    assert in_doubt
+
+
 async def test_a_failed_load_fails_its_caller_and_the_next_tries_again(tap, autojump_clock):
     async with tap.open_runtime(passivate=1, cache_count=0) as runtime:
         accounts = await runtime.deploy(account)

@@ -25,7 +25,7 @@ from .records import seal
 class Step(msgspec.Struct, gc=False):
     after: Standing
     events: tuple[Any, ...] = ()  # as a replay will give them
-    records: Sequence[bytes] = ()  # as they are stored
+    records: list[bytes] = []  # as they are stored
     size: int = 0  # of those
     state_json: bytes | None = None  # an entity's new state
     receipt: tuple[bytes, bytes] | None = None  # (request, body) for a message that was held

@@ -7,8 +7,9 @@ write is under way, and what they stage meanwhile is the next group.
 
 import logging
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
+from itertools import islice
 from typing import TYPE_CHECKING, Final
 
 import trio
@@ -21,7 +22,7 @@ from .._errors import (
     Withdrawn,
     WowError,
 )
-from .._stores.protocol import NO_LEASE, Change, Receipt, RowWrite
+from .._stores.protocol import NO_LEASE, Change, Conflicts, Receipt, RowWrite
 from .bell import Bell
 from .clock import Clock
 from .cluster.solo import Solo
@@ -98,6 +99,7 @@ class Committer:
                     if len(self._staged) >= _WORTH_SPLITTING:
                         size = min(size, len(self._staged) // 2)
                 await trio.lowlevel.checkpoint_if_cancelled()
+                size = _next_gap(self._staged, size)
                 group, self._staged = self._staged[:size], self._staged[size:]
                 await self._commit(group, loop_is_busy=bool(self._staged) or not was_idle)
                 del group
@@ -145,13 +147,12 @@ class Committer:
         except Exception as error:
             logger.error("The store's upkeep failed: %s", error)
 
-    def _send_back(
-        self, group: list[Letter], conflicts: Mapping[int, Receipt | None]
-    ) -> list[Letter]:
+    def _send_back(self, group: list[Letter], conflicts: Conflicts) -> list[Letter]:
         """Return each conflicting letter to its lane, with all that was decided on top of it."""
         written = [letter for letter in group if letter.change is not None]
-        conflicting = {written[index]: receipt for index, receipt in conflicts.items()}
-        returned: dict[object, list[Letter]] = {}
+        conflicting = {written[index]: found for index, found in conflicts.items()}
+        returned: dict[Lane, list[Letter]] = {}
+        receipts: defaultdict[Lane, dict[bytes, Receipt]] = defaultdict(dict)
 
         def stands(letter: Letter) -> bool:
             if letter.lane is None and letter in conflicting:
@@ -161,15 +162,18 @@ class Committer:
                 )
             if letter.lane is None or not (letter in conflicting or letter.lane in returned):
                 return True
-            letter.stored_receipt = conflicting.get(letter) or letter.stored_receipt
+            if found := conflicting.get(letter):
+                assert letter.chore is None  # It would meet the same receipt again, for ever.
+                receipts[letter.lane].update(found)
+            if letter.request in receipts[letter.lane]:
+                letter.stored_receipt = receipts[letter.lane][letter.request]
             returned.setdefault(letter.lane, []).append(letter)
             return False
 
         group = list(filter(stands, group))
         self._staged = list(filter(stands, self._staged))
-        for letters in returned.values():
-            assert letters[0].lane is not None
-            letters[0].lane.rewind(letters)
+        for lane, letters in returned.items():
+            lane.rewind(letters)
         return group
 
     def _stop(self, group: list[Letter], cause: Exception) -> None:
@@ -188,6 +192,15 @@ class Committer:
         self.failure.__cause__ = cause
         for letter in group:
             _fail(letter, error if isinstance(error, OutcomeUnknown) else self.failure)
+
+
+def _next_gap(letters: list[Letter], place: int) -> int:
+    """The first place from here on that parts no letter from a change in which it has a share."""
+    for letter in islice(letters, place, None):
+        if letter.change is not None or letter.lane is not letters[place - 1].lane:
+            break
+        place += 1
+    return place
 
 
 def _answer(group: list[Letter]) -> None:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import trio
 
 from .._errors import ClosedError, Suspended, VersionConflict, WowError
+from .._limits import MAX_CHANGE_BYTES
 from .._model import answers, chores
 from .._model.answers import record_acceptance
 from .._model.context import Context
@@ -31,30 +32,39 @@ class Decider:
         self._deployment = deployment
         self._program = deployment.program
         self._number = deployment.number
-        self._now, self._seconds = deployment.kernel.clock.now, deployment.kernel.clock.seconds
-        self._large = deployment.kernel.options.large_value_chars
+        kernel = deployment.kernel
+        self._now, self._seconds = kernel.clock.now, kernel.clock.seconds
+        self._large = kernel.options.large_value_chars
+        # Steps of one turn that store only small events share a change, on the first one's letter.
+        share = MAX_CHANGE_BYTES // kernel.options.max_batch if kernel.cluster.shares_changes else 0
+        self._small = min(share, self._large)
         self.read_clock()
 
     def read_clock(self) -> None:
         """The time of the next steps. It must be no earlier than their letters were posted."""
         self.now = self._now()
 
-    def decide(self, lane: "Lane", letter: Letter, before: Standing) -> None:
-        """The letter has left its queue, so if this raises, it first answers the letter."""
+    def decide(
+        self, lane: "Lane", letter: Letter, before: Standing, shared: Change | None = None
+    ) -> Change | None:
+        """The letter has left its queue, so if this raises, it first answers the letter.
+
+        It gives the change, if any, that the next letter of the same turn may share.
+        """
         try:
             if (ctx := self._admit(lane, letter, before)) is None:
-                return
+                return None
             try:
                 if letter.chore is None:
                     step = take(self._program, before, letter.message, ctx, letter.creating)
-                    self._accept(lane, letter, before, step)
-                else:
-                    self._do_chore(lane, letter, before, letter.chore(before, ctx))
+                    return self._accept(lane, letter, before, step, shared)
+                self._do_chore(lane, letter, before, letter.chore(before, ctx))
             except WowError as error:
                 self._refuse(lane, letter, before, ctx, error)
         except BaseException:  # such as SystemExit, which belongs to whoever is running the step
             lane.drop(letter, ClosedError("the step was interrupted. Nothing was stored."))
             raise
+        return None
 
     async def decide_async(
         self, lane: "Lane", letter: Letter, before: Standing, scope: trio.CancelScope
@@ -111,20 +121,39 @@ class Decider:
             letter.first_answer = answer
         return True
 
-    def _accept(self, lane: "Lane", letter: Letter, before: Standing, step: Step) -> None:
+    def _accept(
+        self,
+        lane: "Lane",
+        letter: Letter,
+        before: Standing,
+        step: Step,
+        shared: Change | None = None,
+    ) -> Change | None:
         after, request = step.after, letter.request
-        change = Change(self._number, lane.id, lane.lease, after.version, step.records, request)
-        if after.ledger is not before.ledger or step.state_json or step.published:
-            self._add_consequences(lane, letter, change, before, step)
-        if step.size > self._large:
-            self._warn_if_large(lane, *step.records)
+        if after.ledger is not before.ledger or step.published or not 0 < step.size < self._small:
+            change, shared = self._change_for(lane, letter, before, step), None
+        elif shared is None:
+            change = Change(self._number, lane.id, lane.lease, after.version, step.records)
+            letter.change = shared = change
+        else:
+            change = shared
+            change.version = after.version
+            change.events += step.records
         if request is not None:
             body = record_acceptance(letter.digest, after.version, len(step.events))
             expires = self._seconds() + letter.keep_receipt
-            change.receipt = lane.recent[request] = Receipt(body, expires)
-        if request or step.records or change.rows or change.records:
-            letter.change = change
+            change.receipts[request] = lane.recent[request] = Receipt(body, expires)
         letter.step, lane.decided = step, after
+        return shared
+
+    def _change_for(self, lane: "Lane", letter: Letter, before: Standing, step: Step) -> Change:
+        change = Change(self._number, lane.id, lane.lease, step.after.version, step.records)
+        self._add_consequences(lane, letter, change, before, step)
+        if step.size > self._large:
+            self._warn_if_large(lane, *step.records)
+        if letter.request or step.records or change.rows or change.records:
+            letter.change = change
+        return change
 
     def _add_consequences(
         self, lane: "Lane", letter: Letter, change: Change, before: Standing, step: Step
@@ -187,16 +216,15 @@ class Decider:
         """Answer with an error that leaves no receipt, unless an earlier try proves to have one."""
         letter.error = error
         if letter.request is not None:
-            self._change_of(lane, letter)
+            self._change_of(lane, letter).receipts[letter.request] = None
 
     def _keep(self, lane: "Lane", letter: Letter, request: bytes, body: bytes, keep: float) -> None:
         change = self._change_of(lane, letter)
-        change.request = request
-        change.receipt = lane.recent[request] = Receipt(body, self._seconds() + keep)
+        change.receipts[request] = lane.recent[request] = Receipt(body, self._seconds() + keep)
 
     def _change_of(self, lane: "Lane", letter: Letter) -> Change:
         if letter.change is None:
-            letter.change = Change(self._number, lane.id, lane.lease, request=letter.request)
+            letter.change = Change(self._number, lane.id, lane.lease)
         return letter.change
 
     def _warn_if_large(self, lane: "Lane", *values: bytes) -> None:

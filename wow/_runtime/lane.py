@@ -7,7 +7,7 @@ switch, its sender's, and an idle id costs no task.
 A lane decides ahead of the committer: `decided` is the standing after every staged letter, and
 `memory.standing` is the standing after every answered one. It also decides ahead of the receipts.
 It remembers only recent requests, and the store checks the rest as it commits. An old retry comes
-back from there as a conflict, and the lane rewinds to just before it.
+back from there as a conflict, and the lane rewinds to just before its change.
 """
 
 import logging
@@ -145,7 +145,7 @@ class Lane:
 
     def take_turn(self, decided: list[Letter]) -> None:
         """Decide up to `max_batch` letters, or up to one that has to be awaited."""
-        queue, decider = self.queue, self.deployment.decider
+        queue, decider, change = self.queue, self.deployment.decider, None
         for _ in () if self.halted or not queue else self.deployment.steps_of_a_turn:
             letter, before = next(iter(queue)), self.decided
             assert before is not None
@@ -156,7 +156,7 @@ class Lane:
                 break
             else:
                 del queue[letter]
-            decider.decide(self, letter, before)
+            change = decider.decide(self, letter, before, change)
             decided.append(letter)
             if not queue:
                 break
@@ -244,9 +244,9 @@ class Lane:
             scope.cancel()
             letters.append(interrupted)
         for letter in reversed(letters):
-            change = letter.change
-            if change is not None and change.request is not None and change.receipt is not None:
-                self.recent.pop(change.request, None)
+            for request, receipt in letter.change.receipts.items() if letter.change else ():
+                if receipt is not None:
+                    self.recent.pop(request, None)
             letter.undecide()
             self.queue[letter] = None
             self.queue.move_to_end(letter, last=False)

@@ -38,8 +38,11 @@ class Receipt(msgspec.Struct, frozen=True, gc=False, array_like=True):
     expires: float  # seconds since the epoch, or infinity; live while `now < expires`
 
 
+Conflicts: TypeAlias = Mapping[int, Mapping[bytes, Receipt]]
+
+
 class Change(msgspec.Struct, gc=False, array_like=True):
-    """All that one step writes. It is stored whole or not at all."""
+    """All that one step writes, or several in a row of one id. It is stored whole or not at all."""
 
     program: int
     id: str
@@ -47,11 +50,10 @@ class Change(msgspec.Struct, gc=False, array_like=True):
     lease: int = NO_LEASE
     # The length of the id's stream once `events` are appended. Unused if there are none.
     version: int = 0
-    events: Sequence[bytes] = ()
-    # The change conflicts if this request has a live receipt. Otherwise `receipt`, if there is
-    # one, is stored under it. No two changes of one commit store the same request.
-    request: bytes | None = None
-    receipt: Receipt | None = None
+    events: list[bytes] = []
+    # By request. The change conflicts if one of these has a live receipt. Otherwise the receipts
+    # that are not None are stored. No two changes of one commit store the same request.
+    receipts: dict[bytes, Receipt | None] = {}
     rows: Sequence[RowWrite] = ()  # applied in order
     # (log, body) to append, for this id, to logs that have no streams: those of topics.
     records: Sequence[tuple[int, bytes]] = ()
@@ -66,10 +68,10 @@ class Change(msgspec.Struct, gc=False, array_like=True):
 
 
 class Commit(msgspec.Struct, frozen=True):
-    # The changes that were not stored, by their index in the group, each with the live receipt of
-    # its request if it has one. A conflict also holds back the later changes of its (program, id),
-    # which were decided on top of it, and no others.
-    conflicts: Mapping[int, Receipt | None]
+    # The changes that were not stored, by their index in the group, each with the live receipts of
+    # its requests. A conflict also holds back the later changes of its (program, id), which were
+    # decided on top of it, and no others.
+    conflicts: Conflicts
     position: int  # no record is past this one
     lost: Collection[int] = ()  # the epochs, and
     withdrawn: Collection[int] = ()  # the tickets, over which changes conflicted

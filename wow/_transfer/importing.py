@@ -116,7 +116,7 @@ class _Importer:
         self._old_position = record.position
         if log == listing.number:
             place = _decode_place(body)
-            change = Change(log, place.id, version=place.version, events=(body,))
+            change = Change(log, place.id, version=place.version, events=[body])
         elif log == listing.erasures:
             id = msgspec.json.decode(body, type=str)
             change = Change(listing.number, id, records=((log, body),))
@@ -128,7 +128,7 @@ class _Importer:
     def add_receipt(self, it: Receipt) -> None:
         receipt = protocol.Receipt(bytes(it.body), math.inf if it.expires is None else it.expires)
         self._counts.receipts += 1
-        change = Change(it.program, it.id, request=it.request.encode(), receipt=receipt)
+        change = Change(it.program, it.id, receipts={it.request.encode(): receipt})
         self._stage(change, len(receipt.body))
 
     def finish(self) -> Imported:

@@ -35,6 +35,8 @@ _WAKE_READERS_EVERY_SECONDS: Final = 0.02
 
 
 class Node(Solo):
+    shares_changes = False  # A forwarded message is answered, or withdrawn, with its own.
+
     def __init__(self, kernel: "Kernel", peers: Peers) -> None:
         self.kernel = kernel
         self._peers = peers

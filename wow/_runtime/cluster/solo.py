@@ -32,6 +32,8 @@ class Share:
 class Solo:
     """A runtime that has its store to itself, and so owns everything."""
 
+    shares_changes = True  # whether several steps of a lane may be one change
+
     def start(self, nursery: trio.Nursery) -> None:
         pass
 

@@ -37,9 +37,9 @@ class Manifest(msgspec.Struct):
 _MANIFEST: Final = msgspec.msgpack.Decoder(Manifest)
 
 
-def requests_of(changes: Sequence[Change]) -> tuple[list[bytes], list[int]]:
+def keys_of(changes: Sequence[Change]) -> tuple[list[bytes], list[int]]:
     """The keys of their requests, and the hashes of those."""
-    keys = [encode((it.program, it.id, it.request)) for it in changes if it.request is not None]
+    keys = [encode((it.program, it.id, request)) for it in changes for request in it.receipts]
     return keys, list(map(hash_of, keys))
 
 
@@ -70,7 +70,7 @@ class Contents:
         self._unsettled: dict[int, Log] = {}
         later = [id for id in journal.ids() if id > manifest_id]
         for group in self.tail.replay(manifest.loose + later):
-            self.apply(group, *requests_of(group.changes))
+            self.apply(group, *keys_of(group.changes))
 
     def tables(self) -> list[Table]:
         indexes = [streams.table for streams in self.streams.values()]
@@ -78,6 +78,7 @@ class Contents:
 
     def apply(self, group: Group, keys: list[bytes], hashes: list[int]) -> None:
         program, position = None, self.position
+        receipts: list[Any] = []
         for change in group.changes:
             if change.erases:
                 self._erase(change)
@@ -94,13 +95,13 @@ class Contents:
                     stretch += position.to_bytes(NUMBER_BYTES)
                     positions.append(position)
                     bodies.append(body)
+            receipts += change.receipts.values()
             if change.rows or change.records or change.releases:
                 position = self._apply_rest(change, position, group.now)
         self.position = position
         while self._unsettled:
             self._unsettled.popitem()[1].settle()
         if keys:
-            receipts: list[Any] = [it.receipt for it in group.changes if it.request is not None]
             if not all(receipts):
                 keys, hashes = list(compress(keys, receipts)), list(compress(hashes, receipts))
                 receipts = list(filter(None, receipts))

@@ -23,6 +23,7 @@ from ..protocol import (
     PAGE_BYTES,
     Change,
     Commit,
+    Conflicts,
     LogPage,
     Receipt,
     RequestKey,
@@ -30,7 +31,7 @@ from ..protocol import (
     Stream,
     StreamRange,
 )
-from .contents import Contents, requests_of
+from .contents import Contents, keys_of
 from .receipts import decode_key
 from .tail import Group
 from .upkeep import Upkeep
@@ -140,8 +141,8 @@ class JournalStore:
         return self._write(self._commit, changes, now)
 
     def _commit(self, changes: Sequence[Change], now: float) -> Commit:
-        receipts, (keys, hashes) = self._contents.receipts, requests_of(changes)
-        conflicts: dict[int, Receipt | None] = {}
+        receipts, (keys, hashes) = self._contents.receipts, keys_of(changes)
+        conflicts: Conflicts = {}
         if suspects := receipts.locator.count(hashes):
             doubtful = compress(keys, map(set(suspects).__contains__, hashes))
             with self._lock:
@@ -150,9 +151,10 @@ class JournalStore:
                 }
             if found and (conflicts := conflicts_among(changes, found)):
                 changes = [change for index, change in enumerate(changes) if index not in conflicts]
-                keys, hashes = requests_of(changes)
+                keys, hashes = keys_of(changes)
         for it in changes:
-            if it.events or it.receipt or it.rows or it.records or it.releases or it.erases:
+            writes = it.events or it.rows or it.records or it.releases or it.erases
+            if writes or any(it.receipts.values()):
                 self._store(Group(changes, now), keys, hashes)
                 break
         return Commit(conflicts, self._contents.position)

@@ -29,9 +29,9 @@ def lay_out(changes: Sequence[Change]) -> list[Array]:
             records.append(
                 (program, version, record_checksum(program, id, version, body), id, body)
             )
-        if (request := change.request) is not None:
+        for request, receipt in change.receipts.items():
             owner, whole = request_hashes(program, id, request)
-            if (receipt := change.receipt) is None:
+            if receipt is None:
                 asked.append((owner, whole, program, id, request, *_NO_RECEIPT))
             else:
                 check = receipt_checksum(whole, receipt.body)

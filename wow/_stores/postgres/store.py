@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Final
 
 from ..._errors import StoreError, WowError
-from ..conflicts import conflicts_among
-from ..protocol import NO_LEASE, Change, Commit, Receipt, RequestKey
+from ..conflicts import conflicts_among, requests_of
+from ..protocol import NO_LEASE, Change, Commit, Conflicts, Receipt, RequestKey
 from . import schema
 from .address import Address, parse_url
 from .arrays import integers
@@ -65,7 +65,7 @@ class PostgresStore(Reads):
         return self._peers
 
     def commit(self, changes: Sequence[Change], now: float) -> Commit:
-        conflicts: dict[int, Receipt | None] = {}
+        conflicts: Conflicts = {}
         receipts: dict[RequestKey, Receipt | None] = {}
         lost: set[int] = set()
         withdrawn: set[int] = set()
@@ -80,7 +80,7 @@ class PostgresStore(Reads):
                 epochs, tickets, known = (it or () for it in obstacles)
                 lost.update(epochs)
                 withdrawn.update(tickets)
-                asked = _requests(standing)
+                asked = requests_of(standing)
                 keys = [asked[number - 1] for number in known]
                 receipts.update(zip(keys, self.receipts(keys, now) if keys else (), strict=True))
                 conflicts = conflicts_among(changes, receipts, lost, withdrawn)
@@ -138,7 +138,3 @@ class PostgresStore(Reads):
         except WowError:
             self._refusal = "one has failed. Open it again"
             raise
-
-
-def _requests(changes: Sequence[Change]) -> list[RequestKey]:
-    return [(it.program, it.id, it.request) for it in changes if it.request is not None]

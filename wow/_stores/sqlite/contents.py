@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Final
 
-from ..conflicts import conflicts_among
+from ..conflicts import conflicts_among, requests_of
 from ..protocol import Change, Commit, RequestKey
 from . import rows
 from .database import Database, Procedure
@@ -71,8 +71,7 @@ class Contents:
 
     def _commit_with_lookups(self, changes: Sequence[Change], group: Group, now: float) -> Commit:
         found = self.receipts.find(
-            [(each.program, each.id, each.request) for each in changes if each.request is not None]
-            + [key for each in changes for key, _ in each.releases]
+            requests_of(changes) + [key for each in changes for key, _ in each.releases]
         )
         live = {key: receipt for key, (_, receipt) in found.items() if now < receipt.expires}
         conflicts = conflicts_among(changes, live)
@@ -138,8 +137,7 @@ def _new_expiries(
         for key, expires in change.releases:
             if key in found and now < found[key][1].expires:
                 expiries[key] = expires
-        if change.request is not None and change.receipt is not None:
-            key = change.program, change.id, change.request
-            if key in found:
+        for request, receipt in change.receipts.items():
+            if receipt is not None and (key := (change.program, change.id, request)) in found:
                 expiries[key] = None
     return expiries

@@ -76,8 +76,8 @@ class Group:
                 first = change.version - len(events) + 1
                 heads += zip(repeat(program), repeat(id), range(first, change.version + 1))
             bodies += events
-            if (request := change.request) is not None:
-                if (receipt := change.receipt) is None:
+            for request, receipt in change.receipts.items():
+                if receipt is None:
                     self.plain = False
                 else:
                     entries.append((program, id, request, receipt))
