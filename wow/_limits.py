@@ -21,13 +21,11 @@ def encode_name(what: str, name: str) -> bytes:
         problem = "must not contain NUL"
     else:
         try:
-            encoded = name[: MAX_NAME_BYTES + 1].encode()
-        except UnicodeEncodeError:
-            problem = "must not contain a lone surrogate"
-        else:
-            if len(encoded) <= MAX_NAME_BYTES:
+            if len(name) <= MAX_NAME_BYTES and len(encoded := str.encode(name)) <= MAX_NAME_BYTES:
                 return encoded
             problem = f"must be at most {MAX_NAME_BYTES:,} bytes of UTF-8"
+        except UnicodeEncodeError:
+            problem = "must not contain a lone surrogate"
     raise InvalidValueError(f"{what} {problem}")
 
 

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, Generic, Literal, Protocol, TypeVar, Union
-from zlib import crc32
 
 import msgspec
+from xxhash import xxh32_intdigest as xxh32
 
 from .._errors import DefinitionError, InvalidValueError
 from .annotations import Resolver
@@ -200,7 +200,7 @@ class Codec(Generic[T]):
         except KeyError:
             dump, shape = self._digest_of_unlisted(value)
         try:
-            return shape | crc32(to_json(dump(value, 0)))
+            return shape | xxh32(to_json(dump(value, 0)))
         except FAILURES as failure:
             raise self._invalid(failure, value) from failure.__cause__
 
@@ -244,7 +244,7 @@ def _shape_hash(member: Form) -> int:
     if not member.types:
         return 0
     described = [member.shape, member.definitions(defaults=False)]
-    return crc32(msgspec.json.encode(described, order="sorted")) >> 1
+    return xxh32(msgspec.json.encode(described, order="sorted")) >> 1
 
 
 @lru_cache(maxsize=1)

@@ -48,10 +48,11 @@ class Envelope(msgspec.Struct, gc=False, array_like=True):
     schema: int  # how many migrations the program had
     data: Any
     request_id: str | None
-    sender: str | None
-    correlation_id: str | None  # None if it is the request id
-    causation_id: str | None
-    traceparent: str | None
+    # These four are left out if all are None, as they are for most commands.
+    sender: str | None = None
+    correlation_id: str | None = None  # None if it is the request id
+    causation_id: str | None = None
+    traceparent: str | None = None
 
 
 class Payload(msgspec.Struct, gc=False, array_like=True):
@@ -80,21 +81,12 @@ def partition_of(id: str, partitions: int) -> int:
 
 
 def seal(ctx: Context, version: int, schema: int, plain: object) -> bytes:
-    request_id, correlation_id = ctx.request_id, ctx.correlation_id
-    return _encode(
-        (  # an Envelope, which is slower to make than its fields
-            ctx.id,
-            version,
-            ctx.now,
-            schema,
-            plain,
-            request_id,
-            ctx.sender,
-            None if correlation_id == request_id else correlation_id,
-            ctx.causation_id,
-            ctx.traceparent,
-        )
-    )
+    """An `Envelope`, from a tuple, which is faster to make."""
+    fields = ctx.id, version, ctx.now, schema, plain, ctx.request_id
+    correlation_id = None if ctx.correlation_id == ctx.request_id else ctx.correlation_id
+    if ctx.sender or correlation_id or ctx.causation_id or ctx.traceparent:
+        return _encode((*fields, ctx.sender, correlation_id, ctx.causation_id, ctx.traceparent))
+    return _encode(fields)
 
 
 def open_records(codec: Codec[T], bodies: Sequence[bytes]) -> list[Recorded[T]]:

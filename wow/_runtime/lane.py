@@ -35,6 +35,7 @@ logger = logging.getLogger("wow")
 
 _RECENT_REQUESTS: Final = 8
 _MAX_RECENT_REQUESTS: Final = 20  # between trimmings, unless many letters are unanswered
+_SNAPSHOT_PATIENCE: Final = 4  # events, for each letter that waits
 
 
 class Lane:
@@ -206,13 +207,14 @@ class Lane:
         memory, last = self.memory, letters[-1]
         standing = last.step.after if last.step else last.before
         assert memory is not None and standing is not None
-        memory.standing = standing
-        if standing.version >= memory.snapshot_due:
+        memory.standing, waiting = standing, self.unanswered - len(letters)
+        # While letters wait, a snapshot would be out of date before it was stored.
+        if standing.version >= memory.snapshot_due + _SNAPSHOT_PATIENCE * waiting:
             self.kernel.snapshotter.want(self.deployment, self.id, memory)
         if self.deployment.watchers.waiting:
             self.deployment.watchers.wake(self.id)
         if len(self.recent) > _MAX_RECENT_REQUESTS:
-            self._forget_old_requests(memory, self.unanswered - len(letters))
+            self._forget_old_requests(memory, waiting)
         self._count_off(letters, now)
 
     def rewind(self, letters: list[Letter]) -> None:
@@ -254,7 +256,7 @@ class Lane:
     def _forget_old_requests(self, memory: Memory, unanswered: int) -> None:
         """Only committed receipts are forgotten, since each staged one has a letter unanswered."""
         before, kept = self.recent, _RECENT_REQUESTS + unanswered
-        if len(before) <= 2 * kept:
+        if len(before) <= 2 * (kept + unanswered):
             return
         memory.recent = self.recent = dict(islice(before.items(), len(before) - kept, None))
         for letter in self.queue:

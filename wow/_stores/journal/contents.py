@@ -14,7 +14,7 @@ from .jobs import Job
 from .log import END, Extent, Log
 from .receipts import Receipts, StoredReceipts
 from .runs import Listing
-from .streams import NUMBER_BYTES, Streams
+from .streams import NUMBER_BYTES, Streams, pack_numbers
 from .table import Table
 from .tail import Group, Tail
 from .volumes import MANIFEST, Library, Volume, encode, store_value
@@ -90,11 +90,13 @@ class Contents:
                 stretch = stretches.get(change.id) or streams.begin(
                     change.id, change.version - len(change.events)
                 )
-                for body in change.events:
-                    position += 1
+                bodies += change.events
+                if (count := len(change.events)) == 1:
+                    positions.append(position := position + 1)
                     stretch += position.to_bytes(NUMBER_BYTES)
-                    positions.append(position)
-                    bodies.append(body)
+                else:
+                    positions += range(position + 1, (position := position + count) + 1)
+                    stretch += pack_numbers(positions[-count:])
             receipts += change.receipts.values()
             if change.rows or change.records or change.releases:
                 position = self._apply_rest(change, position, group.now)

@@ -26,6 +26,10 @@ def _numbers(data: bytes | bytearray) -> tuple[int, ...]:
     return struct.unpack(f">{len(data) // NUMBER_BYTES}Q", data)
 
 
+def pack_numbers(numbers: Sequence[int]) -> bytes:
+    return struct.pack(f">{len(numbers)}Q", *numbers)
+
+
 class Streams:
     def __init__(self, library: Library, listings: Sequence[Listing] = ()) -> None:
         self.table = Table(library, listings, NUMBER_BYTES)
