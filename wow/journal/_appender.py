@@ -1,8 +1,12 @@
 """Gathering records into one write to a segment."""
 
+from typing import Final
+
 from ._directory import SLICE_BYTES, ZEROS
 from ._disk import File
 from ._format import RECORD_HEADER_BYTES, Entry, Segment, checksum
+
+_LARGE_WRITE_BYTES: Final = 8 * 1024
 
 
 class Appender:
@@ -11,7 +15,9 @@ class Appender:
         self.file = file
         self.offset = segment.end  # of the next record
         self._filled = segment.size if is_filled else 0
-        self._parts: list[bytes] = []
+        self._parts: list[bytes | memoryview] = []
+        # After a large write the next is never far, and a write of zeros would stand in its way.
+        self.is_busy = False
 
     @property
     def unsynced_bytes(self) -> int:
@@ -28,6 +34,9 @@ class Appender:
 
     def flush(self) -> None:
         if self._parts:
+            self.is_busy = self.unsynced_bytes >= _LARGE_WRITE_BYTES
+            if self.is_busy and self.offset > self._filled:  # It must allocate blocks anyway.
+                self._parts.append(self._zeros(self.offset, self.segment.end + SLICE_BYTES))
             self.file.write(self.segment.end, b"".join(self._parts))
             self._parts.clear()
             self.segment.end = self.offset
@@ -37,6 +46,9 @@ class Appender:
         start = max(self._filled, self.offset)
         if start >= min(self.segment.size, self.offset + SLICE_BYTES // 2):
             return False
-        self._filled = min(start + SLICE_BYTES, self.segment.size)
-        self.file.write(start, ZEROS[: self._filled - start])
+        self.file.write(start, self._zeros(start, start + SLICE_BYTES))
         return True
+
+    def _zeros(self, start: int, stop: int) -> memoryview:
+        self._filled = max(start, min(stop, self.segment.size))
+        return memoryview(ZEROS)[: self._filled - start]

@@ -116,11 +116,18 @@ class Writer:
         situation = segment, progress, self._marked, self._index.deleted, self.pauses
         if situation == self._settled and self._compaction is None:
             return False
-        is_half_full = 2 * appender.offset > segment.size
-        filled = appender.fill_ahead() or self._directory.fill_spare(one_is_needed=is_half_full)
-        has_more = (not self.pauses and self._free_space()) or filled
+        has_more = self._fill()
+        has_more |= not self.pauses and self._free_space()
         self._settled = None if has_more else situation
         return has_more
+
+    def _fill(self) -> bool:
+        appender = self._appender
+        if appender.is_busy:
+            appender.is_busy = False  # If nothing is written before the next call, there is time.
+            return True
+        is_half_full = 2 * appender.offset > appender.segment.size
+        return appender.fill_ahead() or self._directory.fill_spare(one_is_needed=is_half_full)
 
     def _free_space(self) -> bool:
         if self._compaction is not None:
