@@ -1,4 +1,4 @@
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -10,7 +10,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 import wow
 from wow.journal import BlockingJournal, Options, _summary
-from wow_testing.disk import FakeDisk, FakeFile
+from wow_testing.disk import Crash, FakeDisk, FakeFile
 
 PATH = Path("/journal")
 SMALL = Options(segment_bytes=1024, compact_min_files=4, replaceable=frozenset({1}))
@@ -128,6 +128,30 @@ def test_a_torn_write_is_cut_off_and_only_the_last_four_are_kept():
     assert BlockingJournal(PATH, SMALL, disk=disk).ids() == list(range(6))
     attic = [data for path, data in sorted(disk.contents().items()) if path.suffix == ".torn"]
     assert attic == [b"torn 2", b"torn 3", b"torn 4", b"torn 5"]
+
+
+def test_large_writes_carry_their_own_zeros_and_a_crash_among_them_loses_nothing():
+    options, bodies = Options(segment_bytes=50_000), [bytes([n]) * 9000 for n in range(1, 9)]
+    for operation in count():
+        disk, acknowledged = FakeDisk(operation), 0
+        journal = BlockingJournal(PATH, options, disk=disk)
+        disk.faults[disk.operations + operation] = "crash"
+        with suppress(Crash):
+            for id, body in enumerate(bodies):
+                journal.add(id, 0, body)
+                journal.flush()
+                acknowledged, operations = id + 1, disk.operations
+                assert journal.maintain()
+                assert disk.operations == operations
+        if disk.faults:
+            break
+        disk.restart()
+        loaded = [it.body for it in BlockingJournal(PATH, options, disk=disk).load()]
+        assert loaded in (bodies[:acknowledged], bodies[: acknowledged + 1])
+    disk.faults.clear()
+    while journal.maintain():
+        pass
+    assert journal.statistics().spare_files == 1  # once there is a lull
 
 
 def journal_of(records, disk):

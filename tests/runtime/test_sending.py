@@ -1,3 +1,4 @@
+import math
 from datetime import timedelta
 
 import pytest
@@ -188,6 +189,23 @@ async def test_a_lane_lets_others_run_after_max_batch_commands(deployed, autojum
     assert len(turns) == 80
     assert "a" * 13 not in "".join(turns)
     assert "b" * 13 not in "".join(turns)
+
+
+async def test_a_burst_behind_a_small_write_is_split_in_two(tap):
+    async with tap.open_runtime(snapshot_every=math.inf) as runtime:
+        accounts = await runtime.deploy(account)
+        await accounts.send("a", Deposit(1))
+        before = runtime.statistics()
+        async with trio.open_nursery() as nursery:
+            tap.hold()
+            nursery.start_soon(accounts.send, "a", Deposit(1))
+            await tap.wait_until_holding()
+            for _ in range(200):
+                nursery.start_soon(accounts.send, "a", Deposit(1))
+            await wait_all_tasks_blocked()
+            tap.release()
+        after = runtime.statistics()
+    assert (after.commits - before.commits, after.changes - before.changes) == (3, 201)
 
 
 async def test_what_is_decided_during_one_write_shares_the_next(tap):

@@ -102,6 +102,26 @@ async def test_commands_are_answered_while_snapshots_are_written(location, deplo
         assert await accounts.read("a") == Account(100)
 
 
+async def test_snapshots_wait_while_commands_queue_and_the_last_is_not_missed(
+    location, deployed, autojump_clock
+):
+    async def caller():
+        for _ in range(20):
+            await accounts.send("a", Deposit(1))
+
+    program, evolved = define_counting_replays()
+    async with wow.open_runtime(location) as runtime:
+        accounts = await runtime.deploy(program)
+        async with trio.open_nursery() as nursery:
+            for _ in range(256):
+                nursery.start_soon(caller)
+        assert 2 <= runtime.statistics().snapshots <= 20
+    async with deployed(program) as accounts:
+        evolved.clear()
+        assert await accounts.read("a") == Account(5120)
+        assert len(evolved) < 100
+
+
 async def test_a_state_that_cannot_be_stored_only_goes_without_a_snapshot(deployed, caplog):
     def halve(state: Account, event: Event):
         return Account(state.cents + event.cents / 2)

@@ -15,7 +15,7 @@ class Appender:
         self.file = file
         self.offset = segment.end  # of the next record
         self._filled = segment.size if is_filled else 0
-        self._parts: list[bytes | memoryview] = []
+        self._parts: list[bytes] = []
         # After a large write the next is never far, and a write of zeros would stand in its way.
         self.is_busy = False
 
@@ -49,6 +49,6 @@ class Appender:
         self.file.write(start, self._zeros(start, start + SLICE_BYTES))
         return True
 
-    def _zeros(self, start: int, stop: int) -> memoryview:
+    def _zeros(self, start: int, stop: int) -> bytes:
         self._filled = max(start, min(stop, self.segment.size))
-        return memoryview(ZEROS)[: self._filled - start]
+        return ZEROS[: self._filled - start]
