@@ -6,6 +6,7 @@ import pytest
 import trio
 from agenda import (
     AGENDA,
+    AWAITING,
     CHAINED,
     Job,
     Reported,
@@ -361,3 +362,17 @@ async def test_nothing_of_an_erased_life_reaches_the_next(running, autojump_cloc
         await begin(agendas, "a", item("run", "new", key="k"))
         await trio.sleep(100)
         assert (await heard(agendas), len(set(keys))) == (["new"], 2)
+
+
+async def test_a_failed_lookup_of_a_receipt_loses_no_report_behind_it(tap, jobs, autojump_clock):
+    jobs.script("x", 30)
+    async with tap.open_runtime() as runtime, trio.open_nursery() as nursery:
+        agendas = await runtime.deploy(AWAITING, operations={Job: jobs})
+        await begin(agendas, "a", item("once", "x"))
+        nursery.start_soon(agendas.send, "a", Said("slow"))
+        await trio.sleep(1)
+        tap.errors["receipts"] = wow.StoreError("The disk cannot be read.")
+        with pytest.raises(wow.StoreError, match="cannot be read"):
+            await agendas.send("a", Said("lost"), request_id="r")
+        await trio.sleep(100)
+        assert await heard(agendas) == ["slow", "x"]

@@ -196,9 +196,11 @@ class Lane:
 
     def fail_read(self, error: WowError) -> None:
         """Fail the letters that waited for a read. The next one tries again."""
-        if any(letter.chore for letter in self.queue):
+        needy = [it for it in self.queue if self.decided is None or it.is_unchecked]
+        if any(letter.chore for letter in needy):
             self.deployment.retry_later(self, error)
-        self.withdraw_all(error)
+        for letter in filter(self.withdraw, needy):
+            letter.fail(copy_of(error, str(self)))
 
     # The committer calls these, for letters that were staged.
 
