@@ -209,6 +209,12 @@ def test_opening_a_store_ten_times_larger_takes_fewer_than_twice_as_many_reads(m
     assert reads_at_opening(50_500) < 2 * reads_at_opening(5500)
 
 
+def test_each_event_of_a_change_counts_towards_a_checkpoint():
+    store = small_store(FakeDisk())
+    store.commit([Change(1, "a", version=32, events=[b"0"] * 32)], 0)
+    assert store._contents.needs_checkpoint
+
+
 def test_a_cold_id_costs_two_small_reads_and_a_new_one_almost_none(monkeypatch):
     store = store_of_many_ids(FakeDisk(), 20_000)
 

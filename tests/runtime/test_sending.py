@@ -208,6 +208,18 @@ async def test_a_burst_behind_a_small_write_is_split_in_two(tap):
     assert (after.commits - before.commits, after.changes - before.changes) == (3, 201)
 
 
+async def test_a_group_stays_small_however_long_a_turn_is(location, autojump_clock):
+    options = {"max_batch": 9000, "lane_capacity": 9000, "snapshot_every": math.inf}
+    async with wow.open_runtime(location, **options) as runtime:
+        accounts = await runtime.deploy(account)
+        await accounts.send("a", Deposit(1))
+        before = runtime.statistics().commits
+        async with trio.open_nursery() as nursery:
+            for _ in range(7000):
+                nursery.start_soon(accounts.send, "a", Deposit(1))
+        assert runtime.statistics().commits - before >= 4
+
+
 async def test_what_is_decided_during_one_write_shares_the_next(tap):
     async with tap.open_runtime() as runtime:
         accounts = await runtime.deploy(account)

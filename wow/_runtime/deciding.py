@@ -1,7 +1,7 @@
 """From a letter to its answer and its change: the step, with the rules of requests around it."""
 
 import math
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Final
 
 import trio
 
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from .deployment import Deployment
     from .lane import Lane
 
+_SHARED_EVENTS: Final = 256  # A shared change is committed, or rewound, as a whole.
+
 # The kernel is shielded from Ctrl-C, but a program that loops must still give way to it.
 trio.lowlevel.disable_ki_protection(take)
 trio.lowlevel.disable_ki_protection(take_async)
@@ -36,7 +38,7 @@ class Decider:
         self._now, self._seconds = kernel.clock.now, kernel.clock.seconds
         self._large = kernel.options.large_value_chars
         # Steps of one turn that store only small events share a change, on the first one's letter.
-        share = MAX_CHANGE_BYTES // kernel.options.max_batch if kernel.cluster.shares_changes else 0
+        share = MAX_CHANGE_BYTES // _SHARED_EVENTS if kernel.cluster.shares_changes else 0
         self._small = min(share, self._large)
         self.read_clock()
 
@@ -132,13 +134,13 @@ class Decider:
         after, request = step.after, letter.request
         if after.ledger is not before.ledger or step.published or not 0 < step.size < self._small:
             change, shared = self._change_for(lane, letter, before, step), None
-        elif shared is None:
+        elif shared is None or len(shared.events) >= _SHARED_EVENTS:
             change = Change(self._number, lane.id, lane.lease, after.version, step.records)
             letter.change = shared = change
         else:
             change = shared
             change.version = after.version
-            change.events += step.records
+            change.events += step.records  # It has taken over the first step's list.
         if request is not None:
             body = record_acceptance(letter.digest, after.version, len(step.events))
             expires = self._seconds() + letter.keep_receipt

@@ -65,7 +65,8 @@ def compact(
                 # The record may come from an opening with larger segments.
                 least = SEGMENT_HEADER_BYTES + RECORD_HEADER_BYTES + len(body)
                 size = max(directory.options.segment_bytes, least)
-                appender = Appender(*directory.new_segment(size, reuse=False))
+                segment, file, _ = directory.new_segment(size, reuse=False)
+                appender = Appender(segment, file, is_filled=True)  # It needs no zeros.
                 output.callback(appender.file.close)
                 outputs.append(appender.segment)
             copies.append(appender.append(entry.kind, entry.type, entry.id, transaction, body))

@@ -48,7 +48,7 @@ _TOKEN: Final = struct.Struct(">QI")  # a page of receipts, and a place in it
 class JournalStore:
     """With `read_only` it takes no lock and writes nothing, and follows a running store.
 
-    `tail_limit` is about how many changes wait in memory for a checkpoint.
+    `tail_limit` is about how many changes, or events, wait in memory for a checkpoint.
     """
 
     def __init__(

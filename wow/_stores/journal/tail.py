@@ -30,10 +30,11 @@ class Tail:
         self._journal = library.journal
         self._is_begun = False
         self.ids: list[int] = []
-        self.weight = 0  # about in changes
+        self.weight = 0  # about in changes, of one event each
 
     def _weigh(self, group: Group, data: bytes) -> None:
-        self.weight += max(_CHANGES_A_GROUP, len(group.changes), len(data) // _BYTES_A_CHANGE)
+        count = sum([len(change.events) or 1 for change in group.changes])
+        self.weight += max(_CHANGES_A_GROUP, count, len(data) // _BYTES_A_CHANGE)
 
     def replay(self, ids: list[int]) -> Iterator[Group]:
         """The ids that hold no groups are garbage, or of a job that never ended."""
