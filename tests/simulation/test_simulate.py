@@ -124,7 +124,7 @@ def test_a_crash_answers_nobody_and_stores_nothing_more():
         assert set(simulation.states(ACCOUNT)) == set("abcdef")
         assert all("/store" in error for error in errors)  # the disk's own, from before a crash
 
-    simulate(scenario, seeds=SEEDS)
+    simulate(scenario, seeds=range(2 * len(SEEDS)))
     assert len(unwound) > 10
 
 

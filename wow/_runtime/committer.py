@@ -128,7 +128,7 @@ class Committer:
                 group = self._send_back(group, commit.conflicts)
                 self._cluster.note_conflicts(commit)
             self.commits += 1
-            self.changes += len(group)
+            self.changes += len([it for it in group if it.change or (it.step and it.step.size)])
         _answer(group)
         if self._listeners:
             self._listeners.unpark_all()

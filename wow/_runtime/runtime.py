@@ -49,7 +49,7 @@ class Statistics:
     cache_misses: int
     commits: int
     changes: int
-    """The messages and other writes in those. Divided by ``commits``, it is the average group."""
+    """Divided by ``commits``, this is the size of the average group."""
     refused: int
     """Messages refused as `Busy`."""
     passivations: int
