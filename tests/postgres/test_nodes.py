@@ -381,12 +381,14 @@ async def test_a_sweep_that_has_lost_its_lock_prunes_nothing(node, url, postgres
     assert left == [1]
 
 
-async def test_a_send_goes_on_once_its_receiver_on_another_node_is_resumed(pair):
+def define_relay(is_broken=lambda: False):
+    """An entity that sends to the id that it is created with."""
+
     def init(to: str, ctx: wow.Context) -> str:
         return to
 
     def update(state: str, message: str, ctx: wow.Context) -> str:
-        assert not broken
+        assert not is_broken()
         return message
 
     def react(state: str, report: str, ctx: wow.Context) -> str:
@@ -396,8 +398,29 @@ async def test_a_send_goes_on_once_its_receiver_on_another_node_is_resumed(pair)
         send = wow.Send(relay, state, "heard", accepted="delivered", rejected=lambda _: "refused")
         return {"send": send} if state in IDS else {}
 
-    broken = True
     relay = wow.Entity("relay", init=init, update=update, react=react, work=work)
+    return relay
+
+
+async def test_a_node_drains_while_a_send_is_about_to_be_forwarded(node):
+    relay = define_relay()
+    async with node(relay) as there:
+        async with node(relay) as here:
+            await until(lambda: owned_by(here) and len(owned_by(here) + owned_by(there)) == 24)
+            sender, receiver = owned_by(here)[0], owned_by(there)[0]
+            await there.create(receiver, "waiting")
+            here._deployment.kernel.cluster.mail.outbox.post = list  # so that it is still at home
+            await here.create(sender, receiver)
+            await until(lambda: receiver in here._deployment.lanes)
+        async for state in there.watch(sender):
+            if state == "delivered":
+                break
+        assert (await there.read(receiver), await there.version(receiver)) == ("heard", 2)
+
+
+async def test_a_send_goes_on_once_its_receiver_on_another_node_is_resumed(pair):
+    broken = True
+    relay = define_relay(lambda: broken)
     async with pair(relay) as (here, there, receiver):
         sender = owned_by(here)[0]
         await here.create(receiver, "waiting")

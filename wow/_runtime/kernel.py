@@ -102,7 +102,7 @@ class Kernel:
         self.draining = True
         self.services.cancel_scope.cancel()
         for deployment in self.deployments.values():
-            for lane in deployment.lanes.values():
+            for lane in list(deployment.lanes.values()):  # A withdrawn send may take one away.
                 self.operations.stop_all_but_run_once(lane)
         with trio.move_on_after(self.options.drain):
             await self._fall_quiet()
