@@ -5,7 +5,7 @@ import shutil
 import sqlite3
 import subprocess
 import sys
-from contextlib import closing
+from contextlib import closing, suppress
 from itertools import count, islice, product
 from pathlib import Path
 
@@ -488,3 +488,18 @@ def test_a_changed_byte_is_reported_or_changes_nothing(path):
         except CorruptStoreError:
             reported += 1
     assert reported > 200
+
+
+@pytest.mark.parametrize("copy", range(3))  # the table's, and that of each index
+@pytest.mark.parametrize("value", [None, b"2"])
+def test_a_row_that_a_write_missed_for_a_damaged_key_is_not_read(tmp_path, copy, value):
+    path, key = tmp_path / "store.db", b"needle-5"
+    store = SQLiteStore(path)
+    store.commit([Change(1, "a", rows=[("s", key, b"1")])], 0)
+    store.close()
+    content = path.read_bytes()
+    offset = [at for at in range(len(content)) if content.startswith(key, at)][copy]
+    path.write_bytes(content[:offset] + b"needle-4" + content[offset + len(key) :])
+    with closing(SQLiteStore(path)) as store, suppress(CorruptStoreError):
+        store.commit([Change(1, "a", rows=[("s", key, value)])], 0)
+        assert store.scan("s", b"", None, 9) == ([(key, value)] if value else [])

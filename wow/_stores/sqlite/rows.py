@@ -28,13 +28,12 @@ _GET: Final = f"""
     ON (r.space, r.key) = {_ASKED}
 """
 _RANGE: Final = "WHERE space = ?1 AND key >= ?2 AND key < ?3 ORDER BY key {order} LIMIT ?4"
-# The keys come from one index and the values through the other, and the checksums tie them.
+_KEYS: Final = "group_concat('.' || hex(key), '')"
+# Both indexes must have the same keys, or a write may have missed a row.
 _SCAN: Final = f"""
-    SELECT (
-        SELECT group_concat('.' || hex(key), '')
-        FROM (SELECT key FROM rows INDEXED BY row_witness {_RANGE})
-    ), count(*), coalesce(sum(checksum), 0), {_VALUES}
-    FROM (SELECT checksum, value FROM rows INDEXED BY rows_by_key {_RANGE}) AS r
+    SELECT {_KEYS} IS (SELECT {_KEYS} FROM (SELECT key FROM rows INDEXED BY row_witness {_RANGE})),
+        {_KEYS}, count(*), coalesce(sum(checksum), 0), {_VALUES}
+    FROM (SELECT key, checksum, value FROM rows INDEXED BY rows_by_key {_RANGE}) AS r
 """
 _SCANS: Final = {False: _SCAN.format(order="ASC"), True: _SCAN.format(order="DESC")}
 _SPACES_IN: Final = """(
@@ -81,11 +80,11 @@ def scan(
     read = database.row if limit <= 1 else database.bounded_row
     if (row := read(_SCANS[reverse], space, start, stop, limit)) is None:
         return scan(database, space, start, stop, limit // 2, reverse)
-    digits, count, total, blob = row
+    is_witnessed, digits, count, total, blob = row
     keys = list(map(bytes.fromhex, (digits or "").split(".")[1:]))
     values = _values(blob) if count else []
     seeds = map(xxh32, keys, repeat(xxh32(space.encode())))
-    if len(keys) != len(values) or total != sum(map(xxh32, values, seeds)):
+    if not is_witnessed or len(keys) != len(values) or total != sum(map(xxh32, values, seeds)):
         get(database, [(space, key) for key in keys])  # which names the row, if one is to blame
         raise database.damaged(f"the index of the rows in space {space!r} does not match them")
     return list(zip(keys, values, strict=True))
