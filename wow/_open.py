@@ -60,8 +60,7 @@ def open_runtime(
         cache_bytes: The estimated size of the cache of passivated states.
         cache_count: How many states that cache may hold.
         snapshot_every: Events between an aggregate's snapshots, and more if its state is large
-            or its commands queue.
-            With `math.inf` none is taken.
+            or its commands queue. With `math.inf` none is taken.
         large_value_chars: The size of a stored value past which a warning is logged.
         max_operations: Operations that may run at once.
         retry: Seconds after which a `Send`, or a pipeline, tries a full receiver again.
