@@ -191,23 +191,6 @@ async def test_a_lane_lets_others_run_after_max_batch_commands(deployed, autojum
     assert "b" * 13 not in "".join(turns)
 
 
-async def test_a_burst_behind_a_small_write_is_split_in_two(tap):
-    async with tap.open_runtime(snapshot_every=math.inf) as runtime:
-        accounts = await runtime.deploy(account)
-        await accounts.send("a", Deposit(1))
-        before = runtime.statistics()
-        async with trio.open_nursery() as nursery:
-            tap.hold()
-            nursery.start_soon(accounts.send, "a", Deposit(1))
-            await tap.wait_until_holding()
-            for _ in range(200):
-                nursery.start_soon(accounts.send, "a", Deposit(1))
-            await wait_all_tasks_blocked()
-            tap.release()
-        after = runtime.statistics()
-    assert (after.commits - before.commits, after.changes - before.changes) == (3, 201)
-
-
 async def test_a_group_stays_small_however_long_a_turn_is(location, autojump_clock):
     options = {"max_batch": 9000, "lane_capacity": 9000, "snapshot_every": math.inf}
     async with wow.open_runtime(location, **options) as runtime:

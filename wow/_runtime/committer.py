@@ -88,13 +88,18 @@ class Committer:
     @trio.lowlevel.enable_ki_protection
     async def run(self) -> None:
         try:
-            size = 0
             while self.failure is None:
-                if not self._staged:
-                    size, self._is_idle = 0, True
+                size, was_idle = _MAX_GROUP, not self._staged
+                if was_idle:
+                    self._is_idle = True
                     await self._bell.wait()
+                    # Callers that wait for one write all come back together, and then the loop
+                    # and the disk take turns. Split in two, one half is decided while the other
+                    # is written, and they stay out of step.
+                    if len(self._staged) >= _WORTH_SPLITTING:
+                        size = min(size, len(self._staged) // 2)
                 await trio.lowlevel.checkpoint_if_cancelled()
-                was_idle, size = not size, _group_size(self._staged, size)
+                size = _next_gap(self._staged, size)
                 group, self._staged = self._staged[:size], self._staged[size:]
                 await self._commit(group, loop_is_busy=bool(self._staged) or not was_idle)
                 del group
@@ -189,19 +194,13 @@ class Committer:
             _fail(letter, error if isinstance(error, OutcomeUnknown) else self.failure)
 
 
-def _group_size(staged: list[Letter], previous: int) -> int:
-    """How many letters to commit, straight after a group of so many.
-
-    Callers that wait for one write all come back together, and then the loop and the disk take
-    turns. Split in two, one half is decided while the other is written, and they stay out of step.
-    """
-    is_lopsided = len(staged) >= 2 * previous + _WORTH_SPLITTING
-    size = min((len(staged) + previous) // 2 if is_lopsided else len(staged), _MAX_GROUP)
-    for letter in islice(staged, size, None):
-        if letter.change is not None or letter.lane is not staged[size - 1].lane:
+def _next_gap(letters: list[Letter], place: int) -> int:
+    """The first place from here on that parts no letter from a change in which it has a share."""
+    for letter in islice(letters, place, None):
+        if letter.change is not None or letter.lane is not letters[place - 1].lane:
             break
-        size += 1  # It may have a share in the change of an earlier letter.
-    return size
+        place += 1
+    return place
 
 
 def _answer(group: list[Letter]) -> None:
