@@ -8,6 +8,7 @@ import msgspec
 
 from ..._errors import CorruptStoreError
 from ...journal._core import BlockingJournal
+from ..conflicts import requests_of
 from ..protocol import PAGE_BYTES, Change, LogPage, Stream
 from .filter import hash_of
 from .jobs import Job
@@ -39,7 +40,7 @@ _MANIFEST: Final = msgspec.msgpack.Decoder(Manifest)
 
 def keys_of(changes: Sequence[Change]) -> tuple[list[bytes], list[int]]:
     """The keys of their requests, and the hashes of those."""
-    keys = [encode((it.program, it.id, request)) for it in changes for request in it.receipts]
+    keys = list(map(encode, requests_of(changes)))
     return keys, list(map(hash_of, keys))
 
 
