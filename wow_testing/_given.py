@@ -109,7 +109,7 @@ class Outcome(Generic[S, E]):
     @property
     def state(self) -> S:
         """The new state. Reading it fails the test if the command was rejected."""
-        state: S = self._accepted().after.state
+        state: S = self._accepted().state
         return state
 
     def then(self, *events: E) -> Self:

@@ -133,7 +133,7 @@ class Stage:
             raise Suspended(f"{actor} is suspended, after {before.ledger.defect.error}")
         try:
             step, refusal = take(program, before, message, ctx, creating), None
-            body = answers.record_acceptance(digest, step.after.version, len(step.events))
+            body = answers.record_acceptance(digest, step.version, len(step.events))
         except answers.REFUSALS as error:
             step = Step(before)
             body, refusal = answers.record_refusal(program, actor.id, digest, error)
@@ -147,7 +147,7 @@ class Stage:
         self.commit(actor, chore(actor.program, actor.standing, Context(actor.id, self.now)))
 
     def commit(self, actor: Actor, step: Step) -> None:
-        old, new = actor.standing.ledger, step.after.ledger
+        old, new = actor.standing.ledger, step.ledger
         actor.standing = step.after
         actor.records += step.records
         if step.receipt is not None:

@@ -6,22 +6,23 @@ import trio
 import trio.testing
 
 from wow import Context, Work
-from wow._model import step
 from wow._model.faults import call
 from wow._model.ledger import Standing
 from wow._model.program import AnyProgram
+from wow._model.step import Step
 
 
 def take(
     program: AnyProgram, before: Standing, message: object, ctx: Context, creating: bool = False
-) -> step.Step:
+) -> Step:
+    step = Step(before)
     if not program.awaits:
-        return step.take(program, before, message, ctx, creating)
+        return step.take(program, message, ctx, creating)
     clock = trio.testing.MockClock(autojump_threshold=0)
     # On a thread of its own, since the test may be inside a Trio run already.
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(
-            lambda: trio.run(step.take_async, program, before, message, ctx, clock=clock)
+            lambda: trio.run(step.take_async, program, message, ctx, clock=clock)
         ).result()
 
 

@@ -19,7 +19,7 @@ from .faults import call, invalid
 from .ledger import ABSENT, Defect, Entry, Held, Ledger, Standing
 from .program import AnyProgram
 from .reconcile import load_stored
-from .step import Step, react, take
+from .step import Step, react
 from .work import Delivery
 
 _MAX_ERROR_CHARS: Final = 2000
@@ -27,7 +27,9 @@ _MAX_TRACEBACK_CHARS: Final = 16000
 
 
 def with_ledger(before: Standing, ledger: Ledger) -> Step:
-    return Step(Standing(before.version, before.state, ledger))
+    step = Step(before)
+    step.ledger = ledger
+    return step
 
 
 def handle_due(program: AnyProgram, before: Standing, ctx: Context) -> Step:
@@ -250,12 +252,12 @@ def _release_message(program: AnyProgram, before: Standing, ctx: Context, held: 
         try:
             codec = program.codec_for(creating=held.creating)
             message = load_stored(codec, held.value, held.schema)
-            step = take(program, before, message, ctx, held.creating)
+            step = Step(before).take(program, message, ctx, held.creating)
         except REFUSALS as refusal:
             return _refuse_held(program, before, ctx, held, refusal)
     except WowError as error:
         return _suspend(before, held, error, ctx.now)
-    body = record_acceptance(0, step.after.version, len(step.events))
+    body = record_acceptance(0, step.version, len(step.events))
     step.receipt = delivery_key(held.request_id), body
     return step
 
@@ -265,7 +267,9 @@ def _refuse_held(
 ) -> Step:
     assert held.request_id is not None
     body, _ = record_refusal(program, ctx.id, 0, refusal)
-    return Step(before, receipt=(delivery_key(held.request_id), body))
+    step = Step(before)
+    step.receipt = delivery_key(held.request_id), body
+    return step
 
 
 def _react_or_suspend(

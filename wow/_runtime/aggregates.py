@@ -89,8 +89,8 @@ class Aggregates(Handle[S, C], Generic[S, C, E]):
         await (letter.answered() if within is inf else self._wait_within(letter, within))
         if letter.error is not None:
             await letter.raise_error()
-        if (step := letter.step) is not None:
-            return Committed(step.after.version, step.events)
+        if letter.committed is not None:
+            return letter.committed
         assert letter.first_answer is not None
         return await self._committed_before(id, letter.first_answer)
 

@@ -38,7 +38,7 @@ async def _run(lane: "Lane", job: Callable[["Lane"], Awaitable[None]]) -> None:
 
 
 async def take_turn(lane: "Lane") -> None:
-    for _ in lane.deployment.steps_of_a_turn:
+    for _ in range(lane.kernel.options.max_batch):
         if not lane.queue:
             break
         lane.deployment.decider.read_clock()
@@ -52,7 +52,7 @@ async def _decide(lane: "Lane", letter: Letter) -> None:
     assert lane.decided is not None
     if letter.patience is not None:
         letter.patience.deadline = math.inf
-    del lane.queue[letter]
+    lane.queue.popleft()
     with trio.CancelScope() as scope:
         lane.deciding = letter, scope
         await lane.deployment.decider.decide_async(lane, letter, lane.decided, scope)
@@ -64,13 +64,13 @@ async def _decide(lane: "Lane", letter: Letter) -> None:
 async def _erase(lane: "Lane", letter: Letter) -> None:
     kernel, deployment = lane.kernel, lane.deployment
     await kernel.committer.flush()
-    if next(iter(lane.queue), None) is not letter or lane.halted:
+    if not lane.queue or lane.queue[0] is not letter or lane.halted:
         return  # It was withdrawn, or a rewind has put others ahead of it.
     assert lane.memory is not None and lane.decided is not None
-    del lane.queue[letter]
+    lane.queue.popleft()
     kernel.snapshotter.forget(deployment, lane.id)
     deployment.decider.read_clock()
-    deployment.decider.decide(lane, letter, lane.decided)
+    deployment.decider.do_chore(lane, letter, lane.decided)
     kernel.committer.stage(letter)
     await kernel.committer.flush()
     lane.recent.clear()

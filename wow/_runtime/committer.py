@@ -114,8 +114,9 @@ class Committer:
 
     async def _commit(self, group: list[Letter], *, loop_is_busy: bool) -> None:
         self._cluster.seal(group)
-        changes = [letter.change for letter in group if letter.change is not None]
-        if changes:
+        written = [letter for letter in group if letter.change is not None]
+        if written:
+            changes = [letter.change for letter in written if letter.change is not None]
             write = partial(self._storage.store.commit, changes, self._clock.seconds())
             try:
                 commit = await self._storage.writer.finish(
@@ -131,9 +132,10 @@ class Committer:
             self.position = max(self.position, commit.position)
             if commit.conflicts:
                 group = self._send_back(group, commit.conflicts)
+                written = [letter for letter in group if letter.change is not None]
                 self._cluster.note_conflicts(commit)
             self.commits += 1
-            self.changes += len([it for it in group if it.change or (it.step and it.step.size)])
+            self.changes += sum([letter.sharers for letter in written])
         _answer(group)
         if self._listeners:
             self._listeners.unpark_all()
@@ -197,7 +199,7 @@ class Committer:
 def _next_gap(letters: list[Letter], place: int) -> int:
     """The first place from here on that parts no letter from a change in which it has a share."""
     for letter in islice(letters, place, None):
-        if letter.change is not None or letter.lane is not letters[place - 1].lane:
+        if letter.before is not None or letter.lane is None:
             break
         place += 1
     return place

@@ -54,7 +54,6 @@ class Deployment:
         self.cold_reads: dict[str, object] = {}
         self._context = contextvars.copy_context()
         self._retrying = False
-        self.steps_of_a_turn = range(kernel.options.max_batch)
         self.decider = Decider(self)
         self.warmer = Warmer(self)
         self.receipt_warmer = Warmer(self)  # for loaded lanes, so that they wait for no backlog
@@ -252,9 +251,9 @@ class Deployment:
     def follow_work(self, letter: Letter) -> None:
         """Act on the ledger that a letter has just committed."""
         kernel, lane = self.kernel, letter.lane
-        assert lane and lane.memory and letter.before and letter.step
-        lane.memory.standing = letter.step.after
-        before, ledger = letter.before.ledger, letter.step.after.ledger
+        assert lane and lane.memory and letter.before and letter.after
+        lane.memory.standing = letter.after
+        before, ledger = letter.before.ledger, letter.after.ledger
         if ledger.due is not None:
             kernel.waker.arm(self, due_key(ledger.due, lane.id))
         if ledger.under_way or lane.operations:

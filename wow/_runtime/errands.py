@@ -54,5 +54,5 @@ def assign(letter: Letter, deployment: "Deployment", name: str) -> None:
 def verdict(letter: Letter) -> bool:
     if letter.verdict is not None:
         return letter.verdict
-    assert letter.errand and letter.before and letter.step
-    return _ERRANDS[letter.errand].verdict(letter.before, letter.step.after)
+    assert letter.errand and letter.before and letter.after
+    return _ERRANDS[letter.errand].verdict(letter.before, letter.after)

@@ -11,10 +11,12 @@ back from there as a conflict, and the lane rewinds to just before its change.
 """
 
 import logging
-from collections import OrderedDict
+from bisect import bisect_left
+from collections import deque
 from collections.abc import Sequence
 from functools import partial
 from itertools import islice
+from operator import attrgetter
 from typing import TYPE_CHECKING, Final
 
 import trio
@@ -22,7 +24,7 @@ import trio
 from .._errors import ClosedError, Withdrawn, WowError
 from .._model import chores
 from .._model.ledger import Standing
-from .._stores.protocol import Receipt
+from .._stores.protocol import Change, Receipt
 from . import awaiting
 from .cache import Memory
 from .letter import Letter, copy_of
@@ -36,6 +38,7 @@ logger = logging.getLogger("wow")
 _RECENT_REQUESTS: Final = 8
 _MAX_RECENT_REQUESTS: Final = 20  # between trimmings, unless many letters are unanswered
 _SNAPSHOT_PATIENCE: Final = 4  # events, for each letter that waits
+_place: Final = attrgetter("place")
 
 
 class Lane:
@@ -71,7 +74,7 @@ class Lane:
         self.memory: Memory | None = None
         self.decided: Standing | None = None
         self.recent: dict[bytes, Receipt] = {}  # the latest requests, oldest first
-        self.queue: OrderedDict[Letter, None] = OrderedDict()
+        self.queue: deque[Letter] = deque()
         self.deciding: tuple[Letter, trio.CancelScope] | None = None  # in an async `decide`
         self.unanswered = 0
         self.operations: dict[int, Performer] = {}  # running, by incarnation
@@ -87,7 +90,9 @@ class Lane:
         if self.halted and letter.chore and not letter.errand:
             self.drop(letter, Withdrawn("it has moved to another node."))
             return
-        self.queue[letter] = None
+        if queue := self.queue:
+            letter.place = queue[-1].place + 1
+        queue.append(letter)
         if not self._is_in_hand:
             self._start()
 
@@ -98,11 +103,13 @@ class Lane:
 
     def withdraw(self, letter: Letter) -> bool:
         """Take a letter back, unless it has been staged."""
+        queue = self.queue
+        index = bisect_left(queue, letter.place, key=_place)
         if self.deciding is not None and self.deciding[0] is letter:
             self.deciding[1].cancel()
             self.deciding = None
-        elif letter in self.queue:
-            del self.queue[letter]
+        elif index < len(queue) and queue[index] is letter:
+            del queue[index]
         else:
             return False
         self._count_off([letter], trio.current_time())
@@ -146,25 +153,27 @@ class Lane:
 
     def take_turn(self, decided: list[Letter]) -> None:
         """Decide up to `max_batch` letters, or up to one that has to be awaited."""
-        queue, decider, change = self.queue, self.deployment.decider, None
-        for _ in () if self.halted or not queue else self.deployment.steps_of_a_turn:
-            letter, before = next(iter(queue)), self.decided
+        queue, decider = self.queue, self.deployment.decider
+        full = len(decided) + self.kernel.options.max_batch
+        while queue and not self.halted and (room := full - len(decided)):
+            letter, before = queue[0], self.decided
             assert before is not None
             if before.ledger.due is not None and self._must_catch_up(letter, before):
                 letter = Letter(self, chore=partial(chores.handle_due, self.deployment.program))
                 self._count_in(letter)
             elif self.awaits if letter.chore is None else letter.erases:
                 break
+            elif letter.chore is None:
+                decided += decider.decide_in_a_row(self, before, room)
+                continue
             else:
-                del queue[letter]
-            change = decider.decide(self, letter, before, change)
+                queue.popleft()
+            decider.do_chore(self, letter, before)
             decided.append(letter)
-            if not queue:
-                break
 
     def letter_to_await(self) -> Letter | None:
         """The next letter, if the stepper cannot take it and nothing is due ahead of it."""
-        letter = next(iter(self.queue), None)
+        letter = self.queue[0] if self.queue else None
         if letter is None or self.halted or not (letter.erases if letter.chore else self.awaits):
             return None
         assert self.decided is not None
@@ -172,6 +181,12 @@ class Lane:
             return letter
         self.deployment.decider.read_clock()
         return None if self._must_catch_up(letter, self.decided) else letter
+
+    def forget_receipts(self, change: Change) -> None:
+        """Of a change that will not be committed."""
+        for request, receipt in change.receipts.items():
+            if receipt is not None:
+                self.recent.pop(request, None)
 
     def go_on(self) -> None:
         """Pass the lane to whoever it needs next."""
@@ -206,8 +221,7 @@ class Lane:
 
     def settle(self, letters: Sequence[Letter], now: float) -> None:
         """These have been committed, and answered."""
-        memory, last = self.memory, letters[-1]
-        standing = last.step.after if last.step else last.before
+        memory, standing = self.memory, letters[-1].after
         assert memory is not None and standing is not None
         memory.standing, waiting = standing, self.unanswered - len(letters)
         # While letters wait, a snapshot would be out of date before it was stored.
@@ -248,12 +262,12 @@ class Lane:
             scope.cancel()
             letters.append(interrupted)
         for letter in reversed(letters):
-            for request, receipt in letter.change.receipts.items() if letter.change else ():
-                if receipt is not None:
-                    self.recent.pop(request, None)
+            if letter.change is not None:
+                self.forget_receipts(letter.change)
             letter.undecide()
-            self.queue[letter] = None
-            self.queue.move_to_end(letter, last=False)
+            if self.queue:
+                letter.place = self.queue[0].place - 1
+            self.queue.appendleft(letter)
 
     def _forget_old_requests(self, memory: Memory, unanswered: int) -> None:
         """Only committed receipts are forgotten, since each staged one has a letter unanswered."""

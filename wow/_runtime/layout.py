@@ -85,13 +85,12 @@ class Spaces:
         self, program: AnyProgram, id: str, before: Standing, step: Step
     ) -> list[RowWrite]:
         """The rows that change in a step."""
-        key, after = id.encode(), step.after
-        head = Head(after.version, after.ledger, program.schema)
-        if isinstance(program, Entity) and after.version:
-            head.state = msgspec.Raw(step.state_json or program.states.encode(after.state))
-        rows: list[RowWrite] = [(self.heads, key, encode(head))]
-        if after.ledger is not before.ledger:
-            rows += self._rows_from_ledger(id, before.ledger, after.ledger, step.index_values or {})
+        head = Head(step.version, step.ledger, program.schema)
+        if isinstance(program, Entity) and step.version:
+            head.state = msgspec.Raw(step.state_json or program.states.encode(step.state))
+        rows: list[RowWrite] = [(self.heads, id.encode(), encode(head))]
+        if step.ledger is not before.ledger:
+            rows += self._rows_from_ledger(id, before.ledger, step.ledger, step.index_values or {})
         return rows
 
     def rows_to_erase(self, id: str, ledger: Ledger) -> list[RowWrite]:

@@ -18,6 +18,7 @@ from .._errors import ClosedError, WowError
 from .._model.answers import FirstAnswer
 from .._model.context import Context
 from .._model.ledger import Standing
+from .._model.records import Committed
 from .._model.step import Step
 from .._stores.protocol import Change, Receipt, RequestKey
 from .bell import WOKEN
@@ -49,16 +50,22 @@ class Letter(msgspec.Struct, eq=False):
     erases: bool = False  # It must be the only letter of its lane in its commit.
     starts_work: bool = False  # even if the runtime has its fill of operations
 
+    place: int = 0  # grows along its lane's queue
     looked_up: bool = False
     stored_receipt: Receipt | None = None
     patience: trio.CancelScope | None = None  # times out the wait in the queue
 
-    before: Standing | None = None
-    step: Step | None = None
+    # Its answer is one of these.
+    committed: Committed[Any] | None = None
     first_answer: FirstAnswer | None = None
     verdict: bool | None = None  # of an errand that was done on another node
     error: BaseException | None = None
+
+    # Letters that are decided in a row share a change. The first has these for them all.
+    before: Standing | None = None
+    after: Standing | None = None  # The last has this too.
     change: Change | None = None
+    sharers: int = 1
     moves_work: bool = False  # Timers and operations must follow its commit.
 
     done: bool = False
@@ -67,8 +74,8 @@ class Letter(msgspec.Struct, eq=False):
 
     @property
     def changed_ledger(self) -> bool:
-        assert self.step is not None and self.before is not None
-        return self.step.after.ledger is not self.before.ledger
+        assert self.after is not None and self.before is not None
+        return self.after.ledger is not self.before.ledger
 
     @property
     def is_unchecked(self) -> bool:
@@ -76,8 +83,9 @@ class Letter(msgspec.Struct, eq=False):
         return self.request is not None and not self.looked_up
 
     def undecide(self) -> None:
-        self.step = self.first_answer = self.error = self.change = None
-        self.moves_work = False
+        self.committed = self.first_answer = self.error = None
+        self.before = self.after = self.change = None
+        self.sharers, self.moves_work = 1, False
 
     def post(self) -> "Letter":
         assert self.lane is not None

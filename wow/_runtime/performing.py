@@ -151,7 +151,7 @@ class Performer:
     def _claim_after(self, chore: Chore, before: Standing, ctx: Context) -> Step:
         self._let_go()  # After a rewind, this step is decided for a second time.
         step = chore(before, ctx)
-        for key, entry in step.after.ledger.work.items():
+        for key, entry in step.ledger.work.items():
             if entry.kind == "run_once" and entry.incarnation > before.ledger.incarnations:
                 try:
                     runner, operation = self.lane.deployment.runners.find(entry)
@@ -160,7 +160,7 @@ class Performer:
                 if self._take_slot():
                     self._claim = _Claim(key, entry, runner, operation)
                     self._operations.claims.add((self.lane, entry.incarnation))
-                    step.after = chores.claim(step.after, key, entry.incarnation).after
+                    step.ledger = chores.claim(step.after, key, entry.incarnation).ledger
                 break
         return step
 

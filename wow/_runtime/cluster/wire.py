@@ -9,18 +9,14 @@ from ... import _errors
 from ..._errors import InvalidValueError, OutcomeUnknown, Rejected
 from ..._model import answers
 from ..._model.answers import FirstAnswer
-from ..._model.ledger import Ledger, Standing
 from ..._model.program import Aggregate
 from ..._model.reconcile import load_stored
-from ..._model.records import open_events
-from ..._model.step import Step
+from ..._model.records import Committed, open_events
 from .. import errands
 from ..letter import Letter
 
 if TYPE_CHECKING:
     from ..deployment import Deployment
-
-_NO_LEDGER: Final = Ledger("")
 
 
 class Message(msgspec.Struct, gc=False, array_like=True):
@@ -115,9 +111,10 @@ def encode_answer(letter: Letter) -> bytes:
         return encode_error(letter.error)
     if letter.errand is not None:
         return _encode(Answer(verdict=errands.verdict(letter)))
-    if letter.step is None:
+    if letter.committed is None:
         return _encode(Answer(first=letter.first_answer))
-    return _encode(Answer(letter.step.after.version, list(letter.step.records)))
+    assert letter.change is not None
+    return _encode(Answer(letter.committed.version, letter.change.events))
 
 
 def encode_error(error: BaseException) -> bytes:
@@ -126,7 +123,7 @@ def encode_error(error: BaseException) -> bytes:
 
 
 def read_answer(letter: Letter, body: bytes) -> None:
-    """Fill in the letter as its own lane would have, but for the state."""
+    """Give the letter the answer that its own lane would have."""
     assert letter.lane is not None
     answer, program = _decode_answer(body), letter.lane.deployment.program
     if answer.error is not None:
@@ -140,13 +137,13 @@ def read_answer(letter: Letter, body: bytes) -> None:
         letter.verdict = answer.verdict
     elif answer.first is not None:
         letter.first_answer = answer.first
-    else:
-        letter.step = Step(Standing(answer.version, None, _NO_LEDGER))
-        if isinstance(program, Aggregate) and letter.digest:  # Only a caller is given the events.
-            try:
-                letter.step.events = tuple(open_events(program.events, answer.records))
-            except InvalidValueError:
-                letter.error = OutcomeUnknown(
-                    f"{letter.lane}: the command was applied by newer code, whose events this node "
-                    "cannot read. Retry with the same request id on a newer node."
-                )
+    elif isinstance(program, Aggregate) and letter.digest:  # Only a caller is given the events.
+        try:
+            events = open_events(program.events, answer.records)
+        except InvalidValueError:
+            letter.error = OutcomeUnknown(
+                f"{letter.lane}: the command was applied by newer code, whose events this node "
+                "cannot read. Retry with the same request id on a newer node."
+            )
+        else:
+            letter.committed = Committed(answer.version, tuple(events))
