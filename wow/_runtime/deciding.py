@@ -44,27 +44,31 @@ class Decider:
         """The time of the next steps. It must be no earlier than their letters were posted."""
         self.now = self._now()
 
-    def decide_in_a_row(self, lane: "Lane", before: Standing, most: int) -> list[Letter]:
+    def decide_in_a_row(self, lane: "Lane", before: Standing, room: int) -> list[Letter]:
         """Take from the queue the messages that can share a change, at least one, and give them."""
         program, queue, ledger = self._program, lane.queue, before.ledger
-        step, change = Step(before), Change(self._number, lane.id, lane.lease)
+        step = Step(before)
+        change = Change(self._number, lane.id, lane.lease, 0, step.records)
         letters: list[Letter] = []
+        if room > self._max_sharers:
+            room = self._max_sharers
         try:
             while True:
                 letters.append(letter := queue.popleft())
-                if ctx := self._admit(lane, letter, step, change):
+                if (ctx := self._admit(lane, letter, step, change)) is not None:
                     try:
                         step.take(program, letter.message, ctx, letter.creating)
                     except WowError as error:
                         self._refuse(lane, letter, step, change, ctx, error)
                     else:
                         self._accept(lane, letter, step, change)
-                if not queue or queue[0].chore or step.ledger is not ledger or step.published:
+                if not queue or (room := room - 1) == 0 or queue[0].chore is not None:
                     break
-                if len(letters) in (most, self._max_sharers):
+                if step.ledger is not ledger or step.published:
                     break
         except BaseException:
-            _interrupt(lane, letters, change)
+            lane.forget_receipts(change)
+            _interrupt(lane, letters)
             raise
         self._conclude(lane, letters, before, step, change)
         return letters
@@ -73,8 +77,9 @@ class Decider:
         self, lane: "Lane", letter: Letter, before: Standing, scope: trio.CancelScope
     ) -> None:
         """Decide for a program that awaits. It changes nothing if `scope` has been cancelled."""
-        step, change = Step(before), Change(self._number, lane.id, lane.lease)
-        if ctx := self._admit(lane, letter, step, change):
+        step = Step(before)
+        change = Change(self._number, lane.id, lane.lease, 0, step.records)
+        if (ctx := self._admit(lane, letter, step, change)) is not None:
             try:
                 await step.take_async(self._program, letter.message, ctx)
             except WowError as error:
@@ -88,16 +93,15 @@ class Decider:
 
     def do_chore(self, lane: "Lane", letter: Letter, before: Standing) -> None:
         assert letter.chore is not None
-        change = Change(self._number, lane.id, lane.lease)
         try:
             step = letter.chore(before, Context(lane.id, self.now))
         except WowError as error:
-            letter.error = error
-            self._conclude(lane, [letter], before, Step(before), change)
+            letter.before, letter.after, letter.error = before, before, error
             return
         except BaseException:
-            _interrupt(lane, [letter], change)
+            _interrupt(lane, [letter])
             raise
+        change = Change(self._number, lane.id, lane.lease, 0, step.records)
         letter.moves_work = True
         if step.receipt is not None:
             self._keep(lane, change, *step.receipt, math.inf)
@@ -184,19 +188,19 @@ class Decider:
         _decline(letter, change, error)
 
     def _keep(self, lane: "Lane", change: Change, request: bytes, body: bytes, keep: float) -> None:
-        change.receipts[request] = lane.recent[request] = Receipt(body, self._seconds() + keep)
+        seconds = self._seconds  # Called in place, it would be looked for as a method first.
+        change.receipts[request] = lane.recent[request] = Receipt(body, seconds() + keep)
 
     def _conclude(
         self, lane: "Lane", letters: list[Letter], before: Standing, step: Step, change: Change
     ) -> None:
         """Put in the change all that the letters' step stores, and give it to the first of them."""
         deployment, first = self._deployment, letters[0]
-        change.version, change.events = step.version, step.records
+        change.version = step.version
         if step.size > self._large:
             self._warn_if_large(lane, *step.records)
-        if step.ledger is not before.ledger:
-            first.moves_work = True
         if step.ledger is not before.ledger or step.state_json:
+            first.moves_work |= step.ledger is not before.ledger
             change.rows = rows = deployment.spaces.rows_for(self._program, lane.id, before, step)
             for _, _, value in rows:
                 if value and len(value) > self._large:
@@ -238,8 +242,7 @@ def _decline(letter: Letter, change: Change, error: WowError) -> None:
         change.receipts[letter.request] = None
 
 
-def _interrupt(lane: "Lane", letters: list[Letter], change: Change) -> None:
+def _interrupt(lane: "Lane", letters: list[Letter]) -> None:
     """Fail letters that have left their queue. What cut them short belongs to whoever runs them."""
-    lane.forget_receipts(change)
     for letter in letters:
         lane.drop(letter, ClosedError("the step was interrupted. Nothing was stored."))

@@ -154,8 +154,8 @@ class Lane:
     def take_turn(self, decided: list[Letter]) -> None:
         """Decide up to `max_batch` letters, or up to one that has to be awaited."""
         queue, decider = self.queue, self.deployment.decider
-        full = len(decided) + self.kernel.options.max_batch
-        while queue and not self.halted and (room := full - len(decided)):
+        room = 0 if self.halted else self.kernel.options.max_batch
+        while queue and room:
             letter, before = queue[0], self.decided
             assert before is not None
             if before.ledger.due is not None and self._must_catch_up(letter, before):
@@ -164,12 +164,14 @@ class Lane:
             elif self.awaits if letter.chore is None else letter.erases:
                 break
             elif letter.chore is None:
-                decided += decider.decide_in_a_row(self, before, room)
+                decided += (letters := decider.decide_in_a_row(self, before, room))
+                room -= len(letters)
                 continue
             else:
                 queue.popleft()
             decider.do_chore(self, letter, before)
             decided.append(letter)
+            room -= 1
 
     def letter_to_await(self) -> Letter | None:
         """The next letter, if the stepper cannot take it and nothing is due ahead of it."""
