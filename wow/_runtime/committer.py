@@ -2,16 +2,18 @@
 
 Every answer passes through here in the order in which it was decided, even one that stores
 nothing, so no answer can rest on a change that is not yet synced. Lanes go on deciding while a
-write is under way, and what they stage meanwhile is the next group.
+write is under way, and what they stage meanwhile is the next group. The writer thread takes that
+itself, which spares each commit a trip to the event loop and back.
 """
 
 import logging
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, Final
 
+import msgspec
 import trio
 
 from .._errors import (
@@ -22,12 +24,13 @@ from .._errors import (
     Withdrawn,
     WowError,
 )
-from .._stores.protocol import NO_LEASE, Change, Conflicts, Receipt, RowWrite
+from .._stores.protocol import NO_LEASE, Change, Commit, Conflicts, Receipt, RowWrite
 from .bell import Bell
 from .clock import Clock
 from .cluster.solo import Solo
 from .letter import Letter, copy_of
 from .storage import Storage
+from .threads import Job
 
 if TYPE_CHECKING:
     from .lane import Lane
@@ -39,12 +42,20 @@ _MAX_GROUP: Final = 2048
 _WORTH_SPLITTING: Final = 64
 
 
+class _Group(msgspec.Struct):
+    letters: list[Letter]
+    write: Job[Commit] | None = None  # None if it stores nothing
+
+
 class Committer:
     def __init__(self, storage: Storage, clock: Clock, cluster: Solo) -> None:
         self._cluster = cluster
         self._storage = storage
         self._clock = clock
+        # While a write is under way the loop only adds to this, and the writer takes from its head.
         self._staged: list[Letter] = []
+        self._begun: deque[_Group] = deque()  # Each is complete once the one before is written.
+        self._is_ending = False
         self._bell = Bell()
         self._is_idle = False
         self._listeners = trio.lowlevel.ParkingLot()
@@ -58,7 +69,8 @@ class Committer:
             for letter in letters:
                 _fail(letter, self.failure)
             return
-        self._staged += letters
+        self._cluster.seal(letters)
+        self._staged.extend(letters)
         if self._is_idle and letters:
             self._is_idle = False
             self._bell.ring()
@@ -99,10 +111,8 @@ class Committer:
                     if len(self._staged) >= _WORTH_SPLITTING:
                         size = min(size, len(self._staged) // 2)
                 await trio.lowlevel.checkpoint_if_cancelled()
-                size = _next_gap(self._staged, size)
-                group, self._staged = self._staged[:size], self._staged[size:]
-                await self._commit(group, loop_is_busy=bool(self._staged) or not was_idle)
-                del group
+                self._begin(size)
+                await self._end_all(loop_is_busy=bool(self._staged) or not was_idle)
         finally:
             self.failure = self.failure or ClosedError(
                 "the runtime stopped before this was stored. Send it again to a running one."
@@ -112,31 +122,56 @@ class Committer:
                 _fail(letter, self.failure)
             self._listeners.unpark_all()
 
-    async def _commit(self, group: list[Letter], *, loop_is_busy: bool) -> None:
-        self._cluster.seal(group)
-        written = [letter for letter in group if letter.change is not None]
-        if written:
-            changes = [letter.change for letter in written if letter.change is not None]
-            write = partial(self._storage.store.commit, changes, self._clock.seconds())
+    def _begin(self, size: int) -> None:
+        """Make a group of about so many letters, and put its write in line."""
+        group = _Group(self._staged[: _next_gap(self._staged, size)])
+        del self._staged[: len(group.letters)]
+        self._begun.append(group)
+        if changes := [letter.change for letter in group.letters if letter.change is not None]:
+            group.write = self._storage.writer.begin(partial(self._write, changes), self._tidy)
+
+    def _begin_no_more(self) -> None:
+        self._is_ending = True
+
+    def _write(self, changes: list[Change]) -> Commit:
+        # This runs on the writer thread. What is staged may rest on a change that has conflicted.
+        commit = self._storage.store.commit(changes, self._clock.seconds())
+        if self._staged and not commit.conflicts and not self._is_ending:
+            self._begin(_MAX_GROUP)
+        return commit
+
+    async def _end_all(self, *, loop_is_busy: bool) -> None:
+        try:
+            while self._begun:
+                await self._end(self._begun.popleft(), loop_is_busy=loop_is_busy)
+                loop_is_busy = True
+        except BaseException:
+            self._begin_no_more()
+            await self._end_all(loop_is_busy=False)  # Nothing else can wake their senders.
+            raise
+
+    async def _end(self, group: _Group, *, loop_is_busy: bool) -> None:
+        """Wait for a group's write, and answer it."""
+        letters = group.letters
+        if group.write is not None:
             try:
-                commit = await self._storage.writer.finish(
-                    write, self._tidy, loop_is_busy=loop_is_busy
+                commit = await self._storage.writer.wait(
+                    group.write, loop_is_busy=loop_is_busy, on_cancel=self._begin_no_more
                 )
             except ClosedError as error:  # The writer is gone. These fail with those staged.
                 self.failure = error
-                self._staged[:0] = group
+                self._staged[:0] = letters
                 return
             except Exception as error:
-                self._stop(group, error)
+                self._stop(letters, error)
                 return
             self.position = max(self.position, commit.position)
             if commit.conflicts:
-                group = self._send_back(group, commit.conflicts)
-                written = [letter for letter in group if letter.change is not None]
+                letters = self._send_back(letters, commit.conflicts)
                 self._cluster.note_conflicts(commit)
             self.commits += 1
-            self.changes += sum([letter.sharers for letter in written])
-        _answer(group)
+            self.changes += sum([it.sharers for it in letters if it.change is not None])
+        _answer(letters)
         if self._listeners:
             self._listeners.unpark_all()
 
@@ -198,6 +233,7 @@ class Committer:
 
 def _next_gap(letters: list[Letter], place: int) -> int:
     """The first place from here on that parts no letter from a change in which it has a share."""
+    place = min(place, len(letters))  # They may grow meanwhile, but only by whole changes.
     for letter in islice(letters, place, None):
         if letter.before is not None or letter.lane is None:
             break

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from queue import Empty, SimpleQueue
-from typing import Any, Final, TypeVar, cast
+from typing import Any, Final, Generic, TypeVar, cast
 
 import msgspec
 import outcome
@@ -22,16 +22,19 @@ T = TypeVar("T")
 
 _GIVE_WAY_SECONDS: Final = 0.00005
 _IDLE_SECONDS: Final = 1.0
+_CLOSED: Final = "The runtime is closed. Use its handles inside its `async with`."
 
 
-class _Job(msgspec.Struct):
-    function: Callable[[list[Any]], Sequence[Any]]
+class Job(msgspec.Struct, Generic[T]):
+    function: Callable[[list[Any]], Sequence[T]]
     item: Any
-    waiter: Task | None  # None once it has been cancelled
     afterwards: Callable[[], None] | None = None
+    waiter: Task | None = None
+    early_result: "outcome.Outcome[T] | None" = None  # if it came before anybody waited
+    is_abandoned: bool = False
 
     def abandon(self, _: RaiseCancelT) -> Abort:
-        self.waiter = None
+        self.waiter, self.is_abandoned = None, True
         return Abort.SUCCEEDED
 
 
@@ -44,9 +47,10 @@ class Threads:
         self._count = count
         self._batch = batch
         self._token = trio.lowlevel.current_trio_token()
-        self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
+        self._jobs: SimpleQueue[Job[Any] | None] = SimpleQueue()
         self._threads: dict[threading.Thread, trio.Event] = {}
         self._closed = False
+        self._closing = threading.Lock()  # so that no job gets in line behind the end
         self._once_idle: Callable[[], None] | None = None
         self._taken = threading.Lock()  # released whenever a thread takes a job
 
@@ -58,39 +62,63 @@ class Threads:
         """`function([item])[0]`, in one call with other tasks' items for the same function."""
         if self._inline:
             await trio.lowlevel.checkpoint()
-            self._check_open()
+        self._check_open()
+        if self._inline:
             return function([item])[0]
-        job = _Job(function, item, trio.lowlevel.current_task())
+        job = Job(function, item, waiter=trio.lowlevel.current_task())
         self._submit(job)
         return cast(T, await trio.lowlevel.wait_task_rescheduled(job.abandon))
 
-    async def finish(
+    async def finish(self, call: Callable[[], T]) -> T:
+        """Wait for the call even if cancelled."""
+        return await self.wait(self.begin(call))
+
+    def begin(self, call: Callable[[], T], afterwards: Callable[[], None] | None = None) -> Job[T]:
+        """Put a call in line, which a running call may do too. The job must then be waited for.
+
+        `afterwards` follows it, and is called once more when the thread has been idle for a second.
+        """
+        job: Job[T] = Job(_call_each, call, afterwards)
+        if not self._inline:
+            with self._closing:
+                if self._closed:
+                    job.early_result = outcome.Error(ClosedError(_CLOSED))
+                else:
+                    self._submit(job)
+        return job
+
+    async def wait(
         self,
-        call: Callable[[], T],
-        afterwards: Callable[[], None] | None = None,
+        job: Job[T],
         *,
         loop_is_busy: bool = False,
+        on_cancel: Callable[[], None] | None = None,
     ) -> T:
-        """Wait for the call even if cancelled. `afterwards` follows it, and is not waited for.
-
-        That is called once more when the thread has been idle for a second.
-        """
+        """Wait for a job's call even if cancelled, but not for what follows it."""
         if self._inline:
             self._check_open()
-            result = outcome.capture(call)
-            if afterwards is not None:
-                afterwards()
+            job.early_result = outcome.capture(job.item)
+            if job.afterwards is not None:
+                job.afterwards()
+        if job.early_result is not None:
             await trio.lowlevel.cancel_shielded_checkpoint()
-            return result.unwrap()
-        self._submit(_Job(_call_each, call, trio.lowlevel.current_task(), afterwards))
+            return job.early_result.unwrap()
+
+        def go_on_waiting(_: RaiseCancelT) -> Abort:
+            if on_cancel is not None:
+                on_cancel()
+            return Abort.FAILED
+
+        job.waiter = trio.lowlevel.current_task()
         if loop_is_busy:
             self._give_way()
-        return cast(T, await trio.lowlevel.wait_task_rescheduled(lambda _: Abort.FAILED))
+        return cast(T, await trio.lowlevel.wait_task_rescheduled(go_on_waiting))
 
     async def aclose(self) -> None:
         """Finish the calls already made, and end the threads, even if cancelled."""
-        self._closed = True
-        self._jobs.put(None)
+        with self._closing:
+            self._closed = True
+            self._jobs.put(None)
         with trio.CancelScope(shield=True):
             for thread, ending in self._threads.items():
                 await ending.wait()
@@ -107,10 +135,9 @@ class Threads:
 
     def _check_open(self) -> None:
         if self._closed:
-            raise ClosedError("The runtime is closed. Use its handles inside its `async with`.")
+            raise ClosedError(_CLOSED)
 
-    def _submit(self, job: _Job) -> None:
-        self._check_open()
+    def _submit(self, job: Job[Any]) -> None:
         if len(self._threads) < self._count:
             ending = trio.Event()
             thread = threading.Thread(
@@ -124,7 +151,7 @@ class Threads:
         while jobs := self._take():
             with suppress(RuntimeError):
                 self._taken.release()
-            results = _perform([job for job in jobs if job.waiter is not None])
+            results = _perform([job for job in jobs if not job.is_abandoned])
             self._token.run_sync_soon(_deliver, results)
             for job in jobs:
                 if job.afterwards is not None:
@@ -133,8 +160,8 @@ class Threads:
             del jobs, job, results
         self._token.run_sync_soon(ending.set)
 
-    def _take(self) -> list[_Job]:
-        jobs: list[_Job] = []
+    def _take(self) -> list[Job[Any]]:
+        jobs: list[Job[Any]] = []
         with suppress(Empty):
             while len(jobs) < self._batch:
                 job = self._jobs.get_nowait() if jobs else self._wait_for_job()
@@ -144,7 +171,7 @@ class Threads:
                 jobs.append(job)
         return jobs
 
-    def _wait_for_job(self) -> _Job | None:
+    def _wait_for_job(self) -> Job[Any] | None:
         if self._once_idle is not None:
             with suppress(Empty):
                 return self._jobs.get(timeout=_IDLE_SECONDS)
@@ -167,20 +194,20 @@ def for_each(function: Callable[[list[K]], Sequence[T]], items: list[K]) -> list
     return [result for item in items for result in for_each(function, [item])]
 
 
-def _perform(jobs: list[_Job]) -> list[tuple[_Job, object]]:
-    groups: dict[object, list[_Job]] = {}
+def _perform(jobs: list[Job[Any]]) -> list[tuple[Job[Any], object]]:
+    groups: dict[object, list[Job[Any]]] = {}
     for job in jobs:
         groups.setdefault(job.function, []).append(job)
-    results: list[tuple[_Job, object]] = []
+    results: list[tuple[Job[Any], object]] = []
     for group in groups.values():
         results += zip(group, for_each(group[0].function, [job.item for job in group]), strict=True)
     return results
 
 
-def _deliver(results: list[tuple[_Job, object]]) -> None:
+def _deliver(results: list[tuple[Job[Any], object]]) -> None:
     for job, result in results:
-        if job.waiter is not None:
-            if isinstance(result, BaseException):
-                reschedule(job.waiter, outcome.Error(result))
-            else:
-                reschedule(job.waiter, outcome.Value(result))
+        sent = outcome.Error(result) if isinstance(result, BaseException) else outcome.Value(result)
+        if job.waiter is None:
+            job.early_result = sent
+        else:
+            reschedule(job.waiter, sent)

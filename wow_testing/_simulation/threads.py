@@ -7,7 +7,7 @@ import outcome
 import trio
 
 from wow import ClosedError, OutcomeUnknown, StoreError
-from wow._runtime.threads import Threads
+from wow._runtime.threads import Job, Threads
 
 from ..disk import Crash
 
@@ -39,24 +39,24 @@ class SimulatedThreads(Threads):
         await trio.lowlevel.checkpoint_if_cancelled()
         return self._unwrap(result)
 
-    async def finish(
+    async def wait(
         self,
-        call: Callable[[], T],
-        afterwards: Callable[[], None] | None = None,
+        job: Job[T],
         *,
         loop_is_busy: bool = False,
+        on_cancel: Callable[[], None] | None = None,
     ) -> T:
         self._check_open()
-        process, is_commit = self._process, afterwards is not None
+        process, is_commit = self._process, job.afterwards is not None
         if is_commit:
             await process.linger("before commit", shield=True)
-        result = self._call(call)
+        result: outcome.Outcome[T] = self._call(job.item)
         if isinstance(result, outcome.Error):
             if isinstance(result.error, StoreError | OutcomeUnknown):
                 process.notice_store_failure()
-        elif afterwards is not None:
+        elif job.afterwards is not None:
             process.check_invariants()
-            self._call(afterwards)
+            self._call(job.afterwards)
             await process.linger("after commit", shield=True)
         await trio.lowlevel.cancel_shielded_checkpoint()
         if process.is_dead and not is_commit:  # The committer has its group to dispose of first.

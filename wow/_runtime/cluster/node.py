@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from functools import partial
 from itertools import count
 from typing import TYPE_CHECKING, Final
@@ -90,8 +90,8 @@ class Node(Solo):
             and self.lease_of(deployment, id) is not None
         )
 
-    def seal(self, group: list[Letter]) -> None:
-        for letter in group:
+    def seal(self, letters: Sequence[Letter]) -> None:
+        for letter in letters:
             if (lane := letter.lane) is None:
                 continue
             # An answer that stores nothing still rests on the state being the latest.

@@ -1,7 +1,7 @@
 """All that the kernel asks about other nodes, as it is answered when there are none."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING
 
 import trio
@@ -54,8 +54,8 @@ class Solo:
         """Whether what is in memory includes every write that any node has answered."""
         return True
 
-    def seal(self, group: list["Letter"]) -> None:
-        """Complete the changes of a group that is about to be committed."""
+    def seal(self, letters: Sequence["Letter"]) -> None:
+        """Complete the changes of letters that are being staged."""
 
     def note_conflicts(self, commit: Commit) -> None:
         """Called once the conflicting letters are back in their lanes."""
