@@ -14,7 +14,8 @@ from .letter import Letter
 if TYPE_CHECKING:
     from .lane import Lane
 
-INSIDE_A_LANE: Final = ContextVar("wow_inside_a_lane", default=False)
+_INSIDE_A_LANE: Final = ContextVar("wow_inside_a_lane", default=False)
+is_inside_a_lane: Final = _INSIDE_A_LANE.get
 
 
 def give_a_task(lane: "Lane", job: Callable[["Lane"], Awaitable[None]]) -> None:
@@ -24,7 +25,7 @@ def give_a_task(lane: "Lane", job: Callable[["Lane"], Awaitable[None]]) -> None:
 
 @trio.lowlevel.enable_ki_protection
 async def _run(lane: "Lane", job: Callable[["Lane"], Awaitable[None]]) -> None:
-    INSIDE_A_LANE.set(True)
+    _INSIDE_A_LANE.set(True)
     try:
         await job(lane)
     except WowError as error:

@@ -156,9 +156,11 @@ class Decider:
 
     def _accept(self, lane: "Lane", letter: Letter, step: Step, change: Change) -> None:
         letter.committed = Committed(step.version, step.events)
-        if letter.request is not None:
+        if (request := letter.request) is not None:
             body = record_acceptance(letter.digest, step.version, len(step.events))
-            self._keep(lane, change, letter.request, body, letter.keep_receipt)
+            seconds = self._seconds  # Called in place, it would be looked for as a method first.
+            receipt = Receipt(body, seconds() + letter.keep_receipt)
+            change.receipts[request] = lane.recent[request] = receipt
 
     def _refuse(
         self,
@@ -188,8 +190,7 @@ class Decider:
         _decline(letter, change, error)
 
     def _keep(self, lane: "Lane", change: Change, request: bytes, body: bytes, keep: float) -> None:
-        seconds = self._seconds  # Called in place, it would be looked for as a method first.
-        change.receipts[request] = lane.recent[request] = Receipt(body, seconds() + keep)
+        change.receipts[request] = lane.recent[request] = Receipt(body, self._seconds() + keep)
 
     def _conclude(
         self, lane: "Lane", letters: list[Letter], before: Standing, step: Step, change: Change

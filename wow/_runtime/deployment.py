@@ -20,7 +20,7 @@ from .._model.program import Aggregate, AnyProgram
 from .._model.records import partition_of
 from .._model.step import Step
 from . import loading
-from .awaiting import INSIDE_A_LANE
+from .awaiting import is_inside_a_lane
 from .deciding import Decider
 from .indexes import Indexes
 from .kernel import Kernel
@@ -54,6 +54,7 @@ class Deployment:
         self.cold_reads: dict[str, object] = {}
         self._context = contextvars.copy_context()
         self._retrying = False
+        self._keep_receipts = float(kernel.options.keep_receipts)
         self.decider = Decider(self)
         self.warmer = Warmer(self)
         self.receipt_warmer = Warmer(self)  # for loaded lanes, so that they wait for no backlog
@@ -96,7 +97,7 @@ class Deployment:
         kernel, request = self.kernel, None
         if kernel.draining or kernel.committer.failure is not None:
             raise kernel.why_closed(self.program.at(id))
-        if INSIDE_A_LANE.get():
+        if is_inside_a_lane():
             raise self.would_deadlock(id)
         try:
             if request_id is not None:
@@ -116,7 +117,7 @@ class Deployment:
             self.check_id(id)
             raise invalid(self.program, id, error) from None
         if keep_receipt is None:
-            keep_receipt = kernel.options.keep_receipts
+            keep_receipt = self._keep_receipts
         else:
             check_seconds("keep_receipt", keep_receipt, zero=False)
         if expected_version is not None:

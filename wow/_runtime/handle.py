@@ -11,7 +11,7 @@ from .._limits import check_count
 from .._model.faults import not_found
 from .._model.ledger import Standing
 from . import errands, queries
-from .awaiting import INSIDE_A_LANE
+from .awaiting import is_inside_a_lane
 from .deployment import Deployment
 from .inspection import Inspection, inspect_ledger
 from .letter import Letter
@@ -170,7 +170,7 @@ class Handle(Generic[S, C]):
         deployment = self._deployment
         if not deployment.kernel.is_open:
             raise deployment.kernel.why_closed(deployment.program.at(id))
-        if INSIDE_A_LANE.get():
+        if is_inside_a_lane():
             raise deployment.would_deadlock(id)
         return deployment.check_id(id)
 
