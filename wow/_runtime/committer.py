@@ -3,7 +3,7 @@
 Every answer passes through here in the order in which it was decided, even one that stores
 nothing, so no answer can rest on a change that is not yet synced. Lanes go on deciding while a
 write is under way, and what they stage meanwhile is the next group. The writer thread takes that
-itself, which spares each commit a trip to the event loop and back.
+itself, which spares a busy runtime's commits a trip to the event loop and back.
 """
 
 import logging

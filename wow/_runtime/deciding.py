@@ -66,11 +66,11 @@ class Decider:
                     break
                 if step.ledger is not ledger or step.published:
                     break
+            self._conclude(lane, letters, before, step, change)
         except BaseException:
             lane.forget_receipts(change)
             _interrupt(lane, letters)
             raise
-        self._conclude(lane, letters, before, step, change)
         return letters
 
     async def decide_async(
@@ -94,25 +94,12 @@ class Decider:
     def do_chore(self, lane: "Lane", letter: Letter, before: Standing) -> None:
         assert letter.chore is not None
         try:
-            step = letter.chore(before, Context(lane.id, self.now))
+            self._end_chore(lane, letter, before, letter.chore(before, Context(lane.id, self.now)))
         except WowError as error:
             letter.before, letter.after, letter.error = before, before, error
-            return
         except BaseException:
             _interrupt(lane, [letter])
             raise
-        change = Change(self._number, lane.id, lane.lease, 0, step.records)
-        letter.moves_work = True
-        if step.receipt is not None:
-            self._keep(lane, change, *step.receipt, math.inf)
-        if letter.release is not None and all(held.value for held in step.ledger.held):
-            # A copy of the message may still be on its way, so the receipt stays as any other.
-            expires = self._seconds() + lane.kernel.options.keep_receipts
-            change.releases = [(letter.release, expires)]
-        if letter.erases:
-            self._erase(lane, letter, before, step, change)
-        else:
-            self._conclude(lane, [letter], before, step, change)
 
     def _admit(self, lane: "Lane", letter: Letter, step: Step, change: Change) -> Context | None:
         """The context for the step, or None if the letter has been answered without one."""
@@ -201,8 +188,8 @@ class Decider:
         if step.size > self._large:
             self._warn_if_large(lane, *step.records)
         if step.ledger is not before.ledger or step.state_json:
-            first.moves_work |= step.ledger is not before.ledger
             change.rows = rows = deployment.spaces.rows_for(self._program, lane.id, before, step)
+            first.moves_work = step.ledger is not before.ledger
             for _, _, value in rows:
                 if value and len(value) > self._large:
                     self._warn_if_large(lane, value)
@@ -210,10 +197,25 @@ class Decider:
             topics = deployment.listing.topics
             change.records = [(topics[name], body) for name, body in step.published]
             self._warn_if_large(lane, *[body for _, body in step.published])
-        if change.events or change.receipts or change.rows or change.records or change.releases:
+        if change.events or change.receipts or change.rows or change.records:
             first.change = change
         first.before, first.sharers = before, len(letters)
         lane.decided = first.after = letters[-1].after = step.after
+
+    def _end_chore(self, lane: "Lane", letter: Letter, before: Standing, step: Step) -> None:
+        change = Change(self._number, lane.id, lane.lease, 0, step.records)
+        if letter.erases:
+            self._erase(lane, letter, before, step, change)
+        else:
+            self._conclude(lane, [letter], before, step, change)
+        letter.moves_work = True
+        if step.receipt is not None:
+            self._keep(lane, change, *step.receipt, math.inf)
+            letter.change = change
+        if letter.release is not None and all(held.value for held in step.ledger.held):
+            # A copy of the message may still be on its way, so the receipt stays as any other.
+            expires = self._seconds() + lane.kernel.options.keep_receipts
+            letter.change, change.releases = change, [(letter.release, expires)]
 
     def _erase(
         self, lane: "Lane", letter: Letter, before: Standing, step: Step, change: Change
