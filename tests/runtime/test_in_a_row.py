@@ -3,8 +3,10 @@
 Neither may show in any answer.
 """
 
+import gc
 import random
 import threading
+import weakref
 
 import pytest
 import trio
@@ -14,6 +16,7 @@ from bank import (
     Command,
     Deposit,
     Deposited,
+    Divide,
     Event,
     Withdraw,
     account,
@@ -80,6 +83,59 @@ async def test_an_entitys_updates_in_a_row_apply_once_each(deployed):
         async with deployed(program) as counters:
             assert await send_in_a_row(counters, messages) == [("b", wow.Rejected)]
             assert await counters.read("a") == 1111
+
+
+async def test_a_state_whose_index_fails_is_not_stored_with_those_before_it(deployed):
+    def inverse(count: int) -> int:
+        return 1 // (count - 13) if count == 13 else 0
+
+    program = wow.Entity("counter", init=begin, update=add, indexes={"inverse": inverse})
+    async with deployed(program) as counters:
+        await counters.create("a", 0)
+        assert await send_in_a_row(counters, [(3, "a"), (10, "b")]) == [("b", wow.DefectError)]
+    async with deployed(program) as counters:
+        assert await counters.read("a") == 3
+
+
+async def test_an_interruption_fails_the_whole_row_and_stores_none_of_it(deployed):
+    def interrupted(state: Account, command: Deposit, ctx: wow.Context):
+        if state.cents == 2:
+            raise SystemExit
+        return [Deposited(1)]
+
+    async def send(request_id):
+        with pytest.raises(wow.ClosedError):
+            await accounts.send("a", Deposit(1), request_id=request_id)
+
+    async with trio.open_nursery() as outside:
+        with pytest.raises(SystemExit):
+            async with deployed(define(decide=interrupted)) as accounts:
+                for request_id in "abcd":
+                    outside.start_soon(send, request_id)
+                await trio.sleep_forever()
+    async with deployed() as accounts:
+        assert await accounts.version("a") == 0
+
+
+async def test_an_error_that_is_kept_does_not_hold_its_whole_row(autojump_clock):
+    failures, messages = [], weakref.WeakSet()
+    async with wow.open_runtime("memory:") as runtime:
+        accounts = await runtime.deploy(account)
+
+        async def send(message):
+            messages.add(message)
+            try:
+                await accounts.send("a", message)
+            except wow.DefectError as error:
+                failures.append(error)
+
+        async with trio.open_nursery() as nursery:
+            for cents in range(30):
+                nursery.start_soon(send, Deposit(cents) if cents != 15 else Divide(0))
+        await accounts.send("b", Deposit(1))
+        gc.collect()
+        assert len(failures) == 1
+        assert len(messages) <= 3  # its own, and those at the ends of the row
 
 
 @pytest.mark.parametrize("consequence", ["topics", "indexes"])
@@ -190,6 +246,28 @@ async def test_the_writer_does_not_go_on_to_what_rests_on_a_conflict(tap, deploy
         assert (retry.outcome.duplicate, new.outcome.version) == (True, 2)
     async with deployed() as accounts:
         assert await accounts.read("a") == Account(11)
+
+
+async def test_messages_that_were_staged_apart_can_be_withdrawn_after_a_rewind(tap, deployed):
+    decided = []
+
+    def decide_and_cancel(state: Account, command: Deposit, ctx: wow.Context):
+        if command in decided:
+            calls[-1].scope.cancel()
+        decided.append(command)
+        return [Deposited(command.cents)]
+
+    async with deployed() as accounts:
+        await accounts.send("a", Deposit(1), request_id="old")
+    async with tap.open_runtime() as runtime, trio.open_nursery() as nursery:
+        accounts = await runtime.deploy(define(decide=decide_and_cancel))
+        calls = [*await stage_behind_a_held_write(tap, nursery, accounts, request_id="old")]
+        for cents in 20, 30:
+            calls.append(await start(nursery, accounts.send, "a", Deposit(cents)))
+            await wait_all_tasks_blocked()
+        tap.release()
+    assert [call.outcome.version for call in calls[:-1]] == [1, 2, 3]
+    assert calls[-1].outcome == "cancelled"
 
 
 async def test_a_fault_in_answering_one_group_leaves_no_sender_of_the_next_waiting(

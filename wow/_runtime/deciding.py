@@ -145,7 +145,7 @@ class Decider:
         letter.committed = Committed(step.version, step.events)
         if (request := letter.request) is not None:
             body = record_acceptance(letter.digest, step.version, len(step.events))
-            seconds = self._seconds  # Called in place, it would be looked for as a method first.
+            seconds = self._seconds  # This is `_keep`, without the calls that cost every command.
             receipt = Receipt(body, seconds() + letter.keep_receipt)
             change.receipts[request] = lane.recent[request] = receipt
 

@@ -166,6 +166,7 @@ class Lane:
             elif letter.chore is None:
                 decided += (letters := decider.decide_in_a_row(self, before, room))
                 room -= len(letters)
+                letters.clear()  # One caller's error would keep them alive, through its traceback.
                 continue
             else:
                 queue.popleft()

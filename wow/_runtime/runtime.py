@@ -49,7 +49,7 @@ class Statistics:
     cache_misses: int
     commits: int
     changes: int
-    """Divided by ``commits``, this is the size of the average group."""
+    """Messages and other writes that the commits carried. Divided by them, the average group."""
     refused: int
     """Messages refused as `Busy`."""
     passivations: int

@@ -102,7 +102,7 @@ class Store(Protocol):
     def tidy(self) -> None:
         """Do a few milliseconds, at most, of the upkeep that commits have put off.
 
-        It is called after each commit has been answered, while the next group is being decided.
+        It is called after each commit and before the next, and nobody waits for it.
         """
 
     def expire(self, now: float, limit: int) -> bool:
