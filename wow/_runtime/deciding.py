@@ -44,17 +44,20 @@ class Decider:
         """The time of the next steps. It must be no earlier than their letters were posted."""
         self.now = self._now()
 
-    def decide_in_a_row(self, lane: "Lane", before: Standing, room: int) -> list[Letter]:
-        """Take from the queue the messages that can share a change, at least one, and give them."""
+    def decide_in_a_row(
+        self, lane: "Lane", before: Standing, room: int, decided: list[Letter]
+    ) -> int:
+        """Move messages that can share a change from the queue to `decided`, and count them."""
         program, queue, ledger = self._program, lane.queue, before.ledger
         step = Step(before)
         change = Change(self._number, lane.id, lane.lease, 0, step.records)
-        letters: list[Letter] = []
+        count = 0
         if room > self._max_sharers:
             room = self._max_sharers
         try:
             while True:
-                letters.append(letter := queue.popleft())
+                decided.append(letter := queue.popleft())
+                count += 1
                 if (ctx := self._admit(lane, letter, step, change)) is not None:
                     try:
                         step.take(program, letter.message, ctx, letter.creating)
@@ -62,16 +65,19 @@ class Decider:
                         self._refuse(lane, letter, step, change, ctx, error)
                     else:
                         self._accept(lane, letter, step, change)
-                if not queue or (room := room - 1) == 0 or queue[0].chore is not None:
+                if not queue or count == room or queue[0].chore is not None:
                     break
                 if step.ledger is not ledger or step.published:
                     break
-            self._conclude(lane, letters, before, step, change)
+            self._conclude(lane, first := decided[-count], before, step, change)
         except BaseException:
             lane.forget_receipts(change)
-            _interrupt(lane, letters)
+            for _ in range(count):
+                _interrupt(lane, decided.pop())
             raise
-        return letters
+        if count > 1:
+            first.sharers, letter.after = count, first.after
+        return count
 
     async def decide_async(
         self, lane: "Lane", letter: Letter, before: Standing, scope: trio.CancelScope
@@ -89,7 +95,7 @@ class Decider:
                 if not scope.cancel_called:
                     self._accept(lane, letter, step, change)
         if not scope.cancel_called:
-            self._conclude(lane, [letter], before, step, change)
+            self._conclude(lane, letter, before, step, change)
 
     def do_chore(self, lane: "Lane", letter: Letter, before: Standing) -> None:
         assert letter.chore is not None
@@ -98,7 +104,7 @@ class Decider:
         except WowError as error:
             letter.before, letter.after, letter.error = before, before, error
         except BaseException:
-            _interrupt(lane, [letter])
+            _interrupt(lane, letter)
             raise
 
     def _admit(self, lane: "Lane", letter: Letter, step: Step, change: Change) -> Context | None:
@@ -180,10 +186,10 @@ class Decider:
         change.receipts[request] = lane.recent[request] = Receipt(body, self._seconds() + keep)
 
     def _conclude(
-        self, lane: "Lane", letters: list[Letter], before: Standing, step: Step, change: Change
+        self, lane: "Lane", first: Letter, before: Standing, step: Step, change: Change
     ) -> None:
-        """Put in the change all that the letters' step stores, and give it to the first of them."""
-        deployment, first = self._deployment, letters[0]
+        """Put in the change all that a step stores, and give it to the step's first letter."""
+        deployment = self._deployment
         change.version = step.version
         if step.size > self._large:
             self._warn_if_large(lane, *step.records)
@@ -199,15 +205,15 @@ class Decider:
             self._warn_if_large(lane, *[body for _, body in step.published])
         if change.events or change.receipts or change.rows or change.records:
             first.change = change
-        first.before, first.sharers = before, len(letters)
-        lane.decided = first.after = letters[-1].after = step.after
+        first.before = before
+        lane.decided = first.after = Standing(step.version, step.state, step.ledger)
 
     def _end_chore(self, lane: "Lane", letter: Letter, before: Standing, step: Step) -> None:
         change = Change(self._number, lane.id, lane.lease, 0, step.records)
         if letter.erases:
             self._erase(lane, letter, before, step, change)
         else:
-            self._conclude(lane, [letter], before, step, change)
+            self._conclude(lane, letter, before, step, change)
         letter.moves_work = True
         if step.receipt is not None:
             self._keep(lane, change, *step.receipt, math.inf)
@@ -245,7 +251,6 @@ def _decline(letter: Letter, change: Change, error: WowError) -> None:
         change.receipts[letter.request] = None
 
 
-def _interrupt(lane: "Lane", letters: list[Letter]) -> None:
-    """Fail letters that have left their queue. What cut them short belongs to whoever runs them."""
-    for letter in letters:
-        lane.drop(letter, ClosedError("the step was interrupted. Nothing was stored."))
+def _interrupt(lane: "Lane", letter: Letter) -> None:
+    """Fail a letter that has left its queue. What cut it short belongs to whoever runs the step."""
+    lane.drop(letter, ClosedError("the step was interrupted. Nothing was stored."))

@@ -164,9 +164,7 @@ class Lane:
             elif self.awaits if letter.chore is None else letter.erases:
                 break
             elif letter.chore is None:
-                decided += (letters := decider.decide_in_a_row(self, before, room))
-                room -= len(letters)
-                letters.clear()  # One caller's error would keep them alive, through its traceback.
+                room -= decider.decide_in_a_row(self, before, room, decided)
                 continue
             else:
                 queue.popleft()
