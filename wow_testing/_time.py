@@ -12,7 +12,7 @@ from wow._runtime.threads import Threads
 
 START: Final = datetime(2025, 1, 1, tzinfo=UTC)  # as on a mock clock
 
-_STORE_CALLS: Final = (Threads.batched.__code__, Threads.finish.__code__)
+_STORE_CALLS: Final = (Threads.batched.__code__, Threads.wait.__code__)
 _POLL_SECONDS: Final = 0.001
 
 
