@@ -149,11 +149,9 @@ class Decider:
 
     def _accept(self, lane: "Lane", letter: Letter, step: Step, change: Change) -> None:
         letter.committed = Committed(step.version, step.events)
-        if (request := letter.request) is not None:
+        if letter.request is not None:
             body = record_acceptance(letter.digest, step.version, len(step.events))
-            seconds = self._seconds  # This is `_keep`, without the calls that cost every command.
-            receipt = Receipt(body, seconds() + letter.keep_receipt)
-            change.receipts[request] = lane.recent[request] = receipt
+            self._keep(lane, change, letter.request, body, letter.keep_receipt)
 
     def _refuse(
         self,
@@ -206,7 +204,7 @@ class Decider:
         if change.events or change.receipts or change.rows or change.records:
             first.change = change
         first.before = before
-        lane.decided = first.after = Standing(step.version, step.state, step.ledger)
+        lane.decided = first.after = step.after
 
     def _end_chore(self, lane: "Lane", letter: Letter, before: Standing, step: Step) -> None:
         change = Change(self._number, lane.id, lane.lease, 0, step.records)

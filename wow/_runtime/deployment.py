@@ -54,7 +54,6 @@ class Deployment:
         self.cold_reads: dict[str, object] = {}
         self._context = contextvars.copy_context()
         self._retrying = False
-        self._keep_receipts = float(kernel.options.keep_receipts)
         self.decider = Decider(self)
         self.warmer = Warmer(self)
         self.receipt_warmer = Warmer(self)  # for loaded lanes, so that they wait for no backlog
@@ -117,7 +116,7 @@ class Deployment:
             self.check_id(id)
             raise invalid(self.program, id, error) from None
         if keep_receipt is None:
-            keep_receipt = self._keep_receipts
+            keep_receipt = kernel.options.keep_receipts
         else:
             check_seconds("keep_receipt", keep_receipt, zero=False)
         if expected_version is not None:

@@ -62,9 +62,9 @@ class Threads:
         """`function([item])[0]`, in one call with other tasks' items for the same function."""
         if self._inline:
             await trio.lowlevel.checkpoint()
-        self._check_open()
-        if self._inline:
+            self._check_open()
             return function([item])[0]
+        self._check_open()
         job = Job(function, item, waiter=trio.lowlevel.current_task())
         self._submit(job)
         return cast(T, await trio.lowlevel.wait_task_rescheduled(job.abandon))
