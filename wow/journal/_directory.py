@@ -13,6 +13,7 @@ from ._disk import Disk, File
 from ._format import (
     CONTROL_HEAD_BYTES,
     RECORD_HEADER_BYTES,
+    SEGMENT_HEADER_BYTES,
     Control,
     Entry,
     Segment,
@@ -67,9 +68,7 @@ class Directory:
         foreign = [name for name in names if not _OURS.fullmatch(name)]
         if "control" in names:
             if foreign:
-                raise CorruptStoreError(
-                    f"{self.path} holds {foreign[0]!r}, which is not the journal's. Move it away."
-                )
+                raise self._foreign(foreign[0])
         elif any(name.endswith(".segment") or name == "mark" for name in names):
             raise damaged(self.path / "control", 0, "the file is missing")
         elif foreign:
@@ -78,6 +77,11 @@ class Directory:
                 "Name a new or empty directory."
             )
         return names
+
+    def _foreign(self, name: str) -> CorruptStoreError:
+        return CorruptStoreError(
+            f"{self.path} holds {name!r}, which is not the journal's. Move it away."
+        )
 
     def read_file(self, name: str, size: int | None = None) -> bytes:
         with closing(self.disk.open(self.path / name, "read")) as file:
@@ -133,10 +137,14 @@ class Directory:
     def remove_leftovers(self) -> None:
         """Remove spares, whose zeros are not to be trusted, and what a crash left unlisted."""
         listed = {segment.path.name for segment in self.segments}
-        for name in self._named(".segment", ".spare"):
-            if name not in listed:
-                self.disk.remove(self.path / name)
+        leftovers = [name for name in self._named(".segment", ".spare") if name not in listed]
+        for name in leftovers:
+            if self.control.is_foreign(self.read_file(name, SEGMENT_HEADER_BYTES)):
+                raise self._foreign(name)
+        # A kill may have left the control file's name unsynced, and the one before needs these.
         self.disk.sync_directory(self.path)
+        for name in leftovers:
+            self.disk.remove(self.path / name)
 
     def purge(self) -> None:
         """Remove the files that may hold the bytes of deleted records."""

@@ -119,6 +119,11 @@ class Control(msgspec.Struct):
         listed = b"".join(_LISTED.pack(it.id, it.size, it.end) for it in segments)
         return _seal(_CONTROL.pack(b"wowjctl\n", FORMAT, *fields) + listed + summary)
 
+    def is_foreign(self, header: bytes) -> bool:
+        """Whether this is the whole header of another journal's segment."""
+        is_whole = len(header) == SEGMENT_HEADER_BYTES and _is_sealed(header)
+        return is_whole and _SEGMENT.unpack_from(header)[3] != self.identity
+
 
 def decode_control(path: Path, data: bytes) -> tuple[Control, list[Segment], bytes]:
     if len(data) < _CONTROL.size or not data.startswith(b"wowjctl\n") or not _is_sealed(data):

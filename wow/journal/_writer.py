@@ -31,7 +31,6 @@ class Writer:
         self.compactions = 0
         self.reclaimed = 0
         disk = directory.disk
-        # This also syncs the control file's name, which a crash may have left in the cache alone.
         directory.remove_leftovers()
         if tail is None:
             self._appender = self._new_appender()
