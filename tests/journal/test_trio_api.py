@@ -1,4 +1,5 @@
 from functools import partial
+from itertools import count
 from pathlib import Path
 
 import pytest
@@ -129,3 +130,93 @@ async def test_dead_segments_are_reclaimed_but_not_while_paused(opened, disk, au
         await trio.sleep(5)
         assert not disk.exists(snapshot.files[0][0])
         assert (await journal.statistics()).reclaimed_files == 1
+
+
+async def test_a_task_that_has_paused_the_journal_is_told_why_it_cannot_compact(
+    opened, autojump_clock
+):
+    async with opened() as journal, journal.paused():
+        for call in journal.compact, journal.verify:
+            with pytest.raises(RuntimeError, match="has paused the journal"):
+                await call()
+
+
+@pytest.mark.parametrize("sync", [True, False])
+async def test_each_call_syncs_unless_it_is_told_not_to(opened, autojump_clock, sync):
+    async with opened() as journal:
+        first, second = await journal.begin(), await journal.begin()
+        calls = [
+            partial(journal.add, 1, 0, b"x"),
+            partial(journal.add, 2, 0, b"x"),
+            partial(journal.update, 1, 0, b"y"),
+            partial(journal.try_update, 1, 0, b"z"),
+            partial(journal.delete, 1),
+            partial(journal.try_delete, 2),
+            first.prepare,
+            first.commit,
+            second.rollback,
+        ]
+        await trio.sleep(5)  # until the spare files are filled
+        for made, call in enumerate(calls, 1):
+            await (call() if sync else call(sync=False))
+            assert (await journal.statistics()).syncs == (made if sync else 0)
+        await journal.flush()
+        assert (await journal.statistics()).syncs == (len(calls) if sync else 1)
+
+
+@pytest.mark.parametrize(
+    ("decision", "left"), [("commit", [b"a", b"more", b"c"]), ("rollback", [b"a", b"b"])]
+)
+async def test_a_transaction_takes_effect_at_its_commit_or_never(
+    opened, autojump_clock, decision, left
+):
+    async with opened() as journal:
+        await journal.add(1, 0, b"a")
+        await journal.add(2, 0, b"b")
+        transaction = await journal.begin()
+        await transaction.update(1, 0, b"more")
+        await transaction.delete(2)
+        await transaction.add(3, 0, b"c")
+        assert await bodies(journal) == [b"a", b"b"]
+        await getattr(transaction, decision)()
+        assert await bodies(journal) == left
+    async with opened() as journal:
+        assert await bodies(journal) == left
+
+
+async def test_loading_reads_as_it_goes(opened, autojump_clock):
+    async with opened(segment_bytes=2**16) as journal:
+        for id in range(600):
+            await journal.add(id, 0, b"x", sync=False)
+        loaded = []
+        async for record in journal.load():
+            if not loaded:
+                await journal.delete(599)
+            loaded.append(record.id)
+        assert loaded == list(range(599))
+
+
+async def test_appends_go_on_while_a_compaction_runs(opened, autojump_clock):
+    async with opened(compact_min_files=0) as journal, trio.open_nursery() as nursery:
+        for id in range(30):
+            await journal.add(id, 0, b"x" * 900)
+        await journal.add(30, 0, b"")
+        await journal.delete(30)
+        await journal.new_segment()
+        nursery.start_soon(journal.compact)
+        for appended in count():
+            await journal.add(100 + appended, 0, b"")
+            if (await journal.statistics()).compactions:
+                break
+        assert appended > 3
+        assert len(await bodies(journal)) == 30 + appended + 1
+
+
+async def test_verify_finds_damage_in_a_record_that_is_not_read(opened, disk, autojump_clock):
+    async with opened() as journal:
+        await journal.add(1, 0, b"needle")
+        await journal.verify()
+        [(path, data)] = [it for it in disk.contents().items() if b"needle" in it[1]]
+        disk.open(path, "write").write(data.index(b"needle"), b"N")
+        with pytest.raises(wow.CorruptStoreError, match=f"{path.name} is damaged at offset 48"):
+            await journal.verify()

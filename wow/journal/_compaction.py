@@ -30,7 +30,10 @@ def is_worth_compacting(directory: Directory, index: Index) -> bool:
         return False
     if index.replaced > _REPLACED_PER_ADD * len(index.records) > 0:
         return True
-    live, used = sum(it.live_bytes for it in sealed), sum(it.end for it in sealed)
+    live = sum(it.live_bytes for it in sealed)
+    written = sum(it.end - SEGMENT_HEADER_BYTES for it in sealed)
+    # Files that were sealed early waste room too. Packed anew, all but the last are half full.
+    used = max(written, sum(it.size - SEGMENT_HEADER_BYTES for it in sealed[:-1]) // 2)
     return (
         len(directory.segments) > options.compact_min_files
         and 100 * live < options.compact_percentage * used

@@ -11,7 +11,17 @@ import msgspec
 from .._errors import CorruptStoreError, StoreError, StoreLockedError
 from ._directory import Directory, explaining
 from ._disk import Disk, RealDisk, await_writes
-from ._format import ADD, COMMIT, DELETE, PREPARE, RECORD_HEADER_BYTES, ROLLBACK, UPDATE, Entry
+from ._format import (
+    ADD,
+    COMMIT,
+    DELETE,
+    PREPARE,
+    RECORD_HEADER_BYTES,
+    REPLACE,
+    ROLLBACK,
+    UPDATE,
+    Entry,
+)
 from ._index import Index, Undecided
 from ._joined import Joined
 from ._options import Options, check_range
@@ -25,6 +35,7 @@ T = TypeVar("T")
 _KINDS: dict[int, Literal["add", "update", "delete"]] = {
     ADD: "add",
     UPDATE: "update",
+    REPLACE: "update",
     DELETE: "delete",
 }
 
@@ -78,7 +89,7 @@ class BlockingJournal:
         self.max_body_bytes = self.options.max_body_bytes
         self.failure: StoreError | None = None  # what stopped it
         self._directory = Directory(disk or RealDisk(), self.path, self.options)
-        self._index = Index(self.options.replaceable)
+        self._index = Index()
         self._writer: Writer | None = None
         with explaining(self.path), ExitStack() as resources:
             resources.callback(self._directory.close)
@@ -166,30 +177,42 @@ class BlockingJournal:
             )
         self._write(Writer.append, kind, type, id, transaction, body)
 
-    def _undecided(self, transaction: int, *, may_be_prepared: bool = False) -> Undecided:
+    def _check_undecided(self, transaction: int, *, may_be_prepared: bool = False) -> None:
         if (undecided := self._index.transactions.get(transaction)) is None:
             raise ValueError(f"transaction {transaction!r} has ended, or never began")
         if undecided.is_prepared and not may_be_prepared:
             raise ValueError(f"transaction {transaction} is prepared: commit it or roll it back")
-        return undecided
 
     def _exists(self, id: int, transaction: int) -> bool:
         check_range("id", id, 0, 2**64 - 1)
-        exists = id in self._index.records
-        return self._undecided(transaction).exists.get(id, exists) if transaction else exists
+        if transaction:
+            self._check_undecided(transaction)
+        if (claim := self._index.claims.get(id)) and claim.transaction == transaction:
+            return claim.exists
+        return id in self._index.records
+
+    def _check_unclaimed(self, id: int, transaction: int) -> None:
+        if (claim := self._index.claims.get(id)) and claim.transaction != transaction:
+            raise ValueError(
+                f"transaction {claim.transaction} has added or deleted record {id}. Commit it or "
+                "roll it back first."
+            )
 
     def add(self, id: int, type: int, body: bytes, transaction: int = 0) -> None:
         if self._exists(id, transaction):
             raise ValueError(f"record {id} exists. Update it, or delete it first.")
+        self._check_unclaimed(id, transaction)
         self._append(ADD, type, id, transaction, body)
 
     def try_update(self, id: int, type: int, body: bytes, transaction: int = 0) -> bool:
         if exists := self._exists(id, transaction):
-            self._append(UPDATE, type, id, transaction, body)
+            kind = REPLACE if type in self.options.replaceable else UPDATE
+            self._append(kind, type, id, transaction, body)
         return exists
 
     def try_delete(self, id: int, transaction: int = 0) -> bool:
         if exists := self._exists(id, transaction):
+            self._check_unclaimed(id, transaction)
             self._append(DELETE, 0, id, transaction, b"")
         return exists
 
@@ -205,15 +228,15 @@ class BlockingJournal:
         return self._index.begin()
 
     def prepare(self, transaction: int, extra: bytes = b"") -> None:
-        self._undecided(transaction)
+        self._check_undecided(transaction)
         self._append(PREPARE, 0, 0, transaction, extra)
 
     def commit(self, transaction: int) -> None:
-        self._undecided(transaction, may_be_prepared=True)
+        self._check_undecided(transaction, may_be_prepared=True)
         self._append(COMMIT, 0, 0, transaction, b"")
 
     def rollback(self, transaction: int) -> None:
-        self._undecided(transaction, may_be_prepared=True)
+        self._check_undecided(transaction, may_be_prepared=True)
         self._append(ROLLBACK, 0, 0, transaction, b"")
 
     def flush(self) -> None:

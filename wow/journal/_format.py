@@ -10,7 +10,7 @@ from xxhash import xxh3_64_intdigest
 from .._errors import CorruptStoreError, StoreError
 
 FORMAT: Final = 1
-ADD, UPDATE, DELETE, PREPARE, COMMIT, ROLLBACK = range(1, 7)
+ADD, UPDATE, DELETE, PREPARE, COMMIT, ROLLBACK, REPLACE = range(1, 8)
 
 _CHECKSUM_BYTES: Final = 4
 # magic, format, user version, identity, file id, size

@@ -2,26 +2,36 @@
 
 import msgspec
 
-from ._format import ADD, COMMIT, DELETE, PREPARE, RECORD_HEADER_BYTES, ROLLBACK, UPDATE, Entry
+from ._format import ADD, COMMIT, DELETE, PREPARE, REPLACE, ROLLBACK, Entry
 
 
 class Undecided(msgspec.Struct):
     """A transaction that has been neither committed nor rolled back."""
 
     entries: list[Entry] = []
-    exists: dict[int, bool] = {}  # the ids that it has added or deleted
 
     @property
     def is_prepared(self) -> bool:
         return bool(self.entries) and self.entries[-1].kind == PREPARE
 
 
+class Claim(msgspec.Struct, frozen=True, gc=False):
+    """An undecided transaction has added or deleted an id, so nobody else may.
+
+    Otherwise it could remove a record that was appended after its own, which reclaiming the older
+    segment would bring back.
+    """
+
+    transaction: int
+    exists: bool
+
+
 class Index:
-    def __init__(self, replaceable: frozenset[int]) -> None:
-        self._replaceable = replaceable
+    def __init__(self) -> None:
         self.live: dict[Entry, None] = {}  # in the order committed
         self.records: dict[int, list[Entry]] = {}  # an add, then its updates
         self.transactions: dict[int, Undecided] = {}
+        self.claims: dict[int, Claim] = {}
         self.last_transaction = 0
         self.replaced = 0  # since the last compaction
         self.deleted = 0
@@ -41,39 +51,42 @@ class Index:
             undecided.entries.append(entry)
             entry.segment.live_bytes += entry.size
             if entry.kind in (ADD, DELETE):
-                undecided.exists[entry.id] = entry.kind == ADD
+                self.claims[entry.id] = Claim(transaction, entry.kind == ADD)
             return
         del self.transactions[transaction]
         for member in undecided.entries:
             member.segment.live_bytes -= member.size
             entry.segment.outlives.add(member.segment.id)
+            if member.kind in (ADD, DELETE):
+                self.claims.pop(member.id, None)
             if entry.kind == COMMIT and member.kind != PREPARE:
                 self._take_effect(member)
 
     def _take_effect(self, entry: Entry) -> None:
-        if entry.kind == UPDATE:
-            if (history := self.records.get(entry.id)) is None:
-                return  # deleted before this committed, or its add has since been reclaimed
-            if entry.type in self._replaceable:
-                self._replace(history, entry.type)
-            history.append(entry)
-        else:
+        if entry.kind == DELETE:
             for old in self.records.pop(entry.id, ()):
                 self._drop(old)
                 entry.segment.outlives.add(old.segment.id)
-            if entry.kind == DELETE:
-                self.deleted += 1
-                return
+            self.deleted += 1
+            return
+        if entry.kind == ADD:
             self.records[entry.id] = [entry]
+        elif (history := self.records.get(entry.id)) is None:
+            return  # deleted before this committed, or its add has since been reclaimed
+        else:
+            if entry.kind == REPLACE:
+                self._replace(history, entry.type)
+            history.append(entry)
         self.live[entry] = None
         entry.segment.live_bytes += entry.size
 
     def _replace(self, history: list[Entry], type: int) -> None:
         for place in range(len(history) - 1, 0, -1):
             if history[place].type == type:
-                self._drop(history.pop(place))
+                self._drop(old := history.pop(place))
                 self.replaced += 1
-                return
+                if old.kind == REPLACE:  # It has left none before it.
+                    return
 
     def _drop(self, entry: Entry) -> None:
         del self.live[entry]
@@ -90,12 +103,7 @@ class Index:
     def restore(self, entries: list[Entry], transactions: list[int]) -> None:
         """Fill an empty index from what `needed` gave."""
         committed = len(entries) - len(transactions)
-        self.live = dict.fromkeys(entries[:committed])
-        for entry in self.live:
-            entry.segment.live_bytes += RECORD_HEADER_BYTES + entry.length
-            if entry.kind == ADD:
-                self.records[entry.id] = [entry]
-            else:
-                self.records[entry.id].append(entry)
+        for entry in entries[:committed]:
+            self._take_effect(entry)
         for entry, transaction in zip(entries[committed:], transactions, strict=True):
             self.apply(entry, transaction)

@@ -214,9 +214,16 @@ class Journal:
     async def new_segment(self) -> None:
         await self._call(self._core.new_segment)
 
+    def _turn(self) -> trio.Lock:
+        if self._one_at_a_time.statistics().owner is trio.lowlevel.current_task():
+            raise RuntimeError(
+                "this task has paused the journal. Use the snapshot, or leave `paused()` first."
+            )
+        return self._one_at_a_time
+
     async def compact(self) -> None:
         """Return once what was deleted is in none of the files. Appends go on meanwhile."""
-        async with self._one_at_a_time:
+        async with self._turn():
             slices = self._core.compacting()
             while await self._call(next, slices, True) is None:
                 pass
@@ -224,7 +231,7 @@ class Journal:
     @asynccontextmanager
     async def paused(self) -> AsyncIterator[Snapshot]:
         """Hold off reclaiming and compaction, and give a consistent list of files."""
-        async with self._one_at_a_time:
+        async with self._turn():
             snapshot = await self._call(self._core.pause)
             try:
                 yield snapshot
