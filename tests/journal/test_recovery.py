@@ -36,7 +36,7 @@ def test_a_torn_write_is_cut_off_and_only_the_last_four_are_kept():
     for n in range(6):
         journal = BlockingJournal(PATH, SMALL, disk=disk)
         journal.add(n, 0, b"whole")
-        [(path, end)] = journal.pause().files
+        path, end = journal.pause().files[-1]
         disk.open(path, "write").write(end, b"torn %d" % n)
         disk.restart()
     assert BlockingJournal(PATH, SMALL, disk=disk).ids() == list(range(6))
@@ -173,6 +173,30 @@ def test_a_kill_in_a_compaction_and_then_a_power_loss_in_the_recovery_lose_nothi
             assert [record.body for record in opening().load()] == [b"x"]
             if not was_cut_short:
                 break
+
+
+@pytest.mark.parametrize("fault", ["crash", "error"])
+@pytest.mark.parametrize("seed", range(6))
+def test_a_torn_write_stays_cut_off_whatever_befalls_the_recovery(fault, seed):
+    for operation in count():
+        journal = BlockingJournal(PATH, SMALL, disk=(disk := FakeDisk(seed)))
+        journal.add(1, 0, b"kept")
+        journal.flush()
+        journal.add(2, 0, b"torn")
+        journal.delete(1)  # This record is whole, and starts where the next add will end.
+        [(path, _)] = journal.pause().files
+        disk.open(path, "write").write(disk.contents()[path].index(b"torn"), b"T")
+        disk.restart()
+        disk.faults[disk.operations + operation] = fault
+        with suppress(Crash, wow.StoreError):
+            BlockingJournal(PATH, SMALL, disk=disk)
+        if disk.faults:
+            break
+        disk.restart(power_loss=False)
+        with closing(BlockingJournal(PATH, SMALL, disk=disk)) as journal:
+            journal.add(3, 0, b"next")
+        disk.restart()
+        assert BlockingJournal(PATH, SMALL, disk=disk).ids() == [1, 3]
 
 
 def test_a_real_file_syncs_every_write(tmp_path):

@@ -166,6 +166,17 @@ def test_replaced_updates_are_compacted_away_unasked(opened):
     assert journal.statistics().files <= 4
 
 
+def test_openings_that_are_too_short_for_a_compaction_leave_a_bounded_directory(opened):
+    for id in range(1, 101):
+        with closing(opened()) as journal:
+            journal.add(id, 0, b"")
+            journal.add(0, 0, LARGE[:800])
+            journal.delete(0)
+            journal.maintain()
+            assert journal.statistics().files <= 35
+    assert opened().ids() == list(range(1, 101))
+
+
 def test_a_paused_journal_refuses_to_compact(opened):
     journal = opened()
     journal.pause()

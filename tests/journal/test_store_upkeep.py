@@ -130,6 +130,17 @@ def test_a_row_updated_a_million_times_leaves_a_bounded_directory():
     assert size_of(disk) < 14 * 2**20
 
 
+def test_openings_of_one_commit_each_leave_a_bounded_directory():
+    disk, state = FakeDisk(), b"1" * 4000
+    for n in range(1, 301):
+        store = JournalStore(PATH, disk=disk, segment_bytes=2**15, tail_limit=40)
+        store.commit([step(n, 10), Change(1, "b", rows=[("s", b"state", state)])], 0)
+        store.tidy()
+        store.close()
+    assert size_of(disk) < 25 * 2**15
+    holds_whole_steps(JournalStore(PATH, disk=disk), 300)
+
+
 def test_receipts_made_after_the_clock_went_back_outlive_the_sweep_before_it():
     store = small_store(disk := FakeDisk())
     store.commit(receipts(range(100), 10), 0)

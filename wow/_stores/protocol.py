@@ -102,7 +102,8 @@ class Store(Protocol):
     def tidy(self) -> None:
         """Do a few milliseconds, at most, of the upkeep that commits have put off.
 
-        It is called after each commit and before the next, and nobody waits for it.
+        It is called after each commit and before the next, and nobody waits for it. The first call
+        may take longer, if earlier openings were too short for their upkeep.
         """
 
     def expire(self, now: float, limit: int) -> bool:

@@ -25,18 +25,25 @@ def reclaimable(segments: list[Segment]) -> list[Segment]:
 
 
 def is_worth_compacting(directory: Directory, index: Index) -> bool:
-    options, sealed = directory.options, directory.segments[:-1]
-    if not options.compact_min_files or not sealed:
+    if not directory.options.compact_min_files or len(directory.segments) == 1:
         return False
-    if index.replaced > _REPLACED_PER_ADD * len(index.records) > 0:
-        return True
+    return index.replaced > _REPLACED_PER_ADD * len(index.records) > 0 or _is_sparse(directory, 1)
+
+
+def is_overdue(directory: Directory) -> bool:
+    return _is_sparse(directory, 2)
+
+
+def _is_sparse(directory: Directory, times: int) -> bool:
+    """Whether it is so many times past both thresholds."""
+    options, sealed = directory.options, directory.segments[:-1]
     live = sum(it.live_bytes for it in sealed)
     written = sum(it.end - SEGMENT_HEADER_BYTES for it in sealed)
     # Files that were sealed early waste room too. Packed anew, all but the last are half full.
     used = max(written, sum(it.size - SEGMENT_HEADER_BYTES for it in sealed[:-1]) // 2)
     return (
-        len(directory.segments) > options.compact_min_files
-        and 100 * live < options.compact_percentage * used
+        len(directory.segments) > times * options.compact_min_files > 0
+        and times * 100 * live < options.compact_percentage * used
     )
 
 

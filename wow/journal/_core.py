@@ -247,7 +247,10 @@ class BlockingJournal:
         self._write(Writer.roll)
 
     def maintain(self) -> bool:
-        """Do one bounded slice of upkeep, and say whether there may be more."""
+        """Do one bounded slice of upkeep, and say whether there may be more.
+
+        If compaction was far overdue at the opening, the first call does all of it.
+        """
         return self._write(Writer.maintain)
 
     def compacting(self) -> Iterator[None]:

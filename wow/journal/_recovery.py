@@ -127,15 +127,14 @@ def _holds_a_later_write(segment: Segment, rest: bytes) -> bool:
 
 
 def repair(directory: Directory, file: File, tail: Tail) -> None:
-    """Cut off a torn write, and make sure of what is kept."""
+    """Copy a torn write to the attic, and make sure of what is kept."""
     last = directory.segments[-1]
     if tail.torn:
         attic = directory.keep_in_attic(tail.torn)
         logger.warning(
-            "%s: a write at offset %d was torn. Its %d bytes were moved to %s",
+            "%s: a write at offset %d was torn. Its %d bytes were cut off, and are kept in %s",
             *(last.path, last.end, len(tail.torn), attic),
         )
     # After a failed sync the cache may hold what the disk does not, and only writing again helps.
-    kept = file.read(tail.last_write_start, last.end - tail.last_write_start)
-    if kept or tail.torn:
-        file.write(tail.last_write_start, kept + bytes(len(tail.torn)))
+    if kept := file.read(tail.last_write_start, last.end - tail.last_write_start):
+        file.write(tail.last_write_start, kept)

@@ -12,7 +12,7 @@ class Snapshot:
     """It is good until the journal is resumed. Its methods block, and may run on any thread.
 
     Attributes:
-        files: Each segment's path, and how many of its first bytes count. The rest is zeros.
+        files: Each segment's path, and how many of its first bytes count. Copy the rest as zeros.
         control: The content of the control file that goes with them.
     """
 

@@ -5,7 +5,7 @@ from contextlib import ExitStack, closing
 from typing import Final
 
 from ._appender import Appender
-from ._compaction import compact, is_worth_compacting, reclaimable
+from ._compaction import compact, is_overdue, is_worth_compacting, reclaimable
 from ._directory import SLICE_BYTES, Directory
 from ._format import Segment
 from ._index import Index
@@ -40,6 +40,10 @@ class Writer:
         resources.callback(self._release)
         if tail is not None:
             repair(directory, self._appender.file, tail)
+            # Zeros over it might reach only the cache, and its records then follow a later write.
+            if tail.torn:
+                self.roll()
+        self._is_behind = is_overdue(directory)
         mark = directory.path / "mark"
         is_new = not disk.exists(mark)
         self._mark = resources.enter_context(
@@ -107,6 +111,9 @@ class Writer:
         self._compaction = compact(self._directory, self._index, sources, needed, self._commit)
 
     def maintain(self) -> bool:
+        # A compaction starts afresh at each opening, so short ones would never see its end.
+        while self._is_behind and not self.pauses:
+            self._is_behind = self._free_space()
         if self._directory.disk.seconds() >= self._mark_due:
             self.advance_mark()
         appender, segment = self._appender, self._appender.segment

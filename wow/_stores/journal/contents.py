@@ -176,13 +176,14 @@ class Contents:
         return LogPage(positions, bodies, max(after, self.position))
 
     @property
+    def backlog(self) -> float:
+        """What waits for a checkpoint, as a multiple of what starts one."""
+        garbage = self.library.garbage_bytes // _GARBAGE_BYTES_A_CHANGE
+        return max(self.tail.weight, self.receipts.growing.count, garbage) / self._tail_limit
+
+    @property
     def needs_checkpoint(self) -> bool:
-        limit = self._tail_limit
-        return (
-            self.tail.weight >= limit
-            or self.receipts.growing.count >= limit
-            or self.library.garbage_bytes >= limit * _GARBAGE_BYTES_A_CHANGE
-        )
+        return self.backlog >= 1
 
     def checkpoint(self, *, purge: bool = False) -> Job:
         """Move all that is committed now into volumes. Commits may come between, but no merge."""

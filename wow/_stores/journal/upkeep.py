@@ -12,6 +12,9 @@ _LEAST_EFFORT_A_STEP: Final = 64
 _BYTES_AN_EFFORT: Final = 24
 _MOST_EARNED_A_SLICE: Final = 1536
 _MOST_OWED: Final = 100_000
+# Jobs start afresh at each opening, so short ones finish none. Then the first slice catches up.
+_OVERDUE_BACKLOG: Final = 1.25
+_CATCHING_UP: Final = 2_000_000  # a second or two
 
 
 class Upkeep:
@@ -21,7 +24,7 @@ class Upkeep:
         self._for_receipts: Job | None = None  # short, and every commit is slower meanwhile
         # The newest goes first, so that small runs do not pile up behind a long merge.
         self._merges: list[Job] = []
-        self._owed = 0
+        self._owed = _CATCHING_UP if contents.backlog >= _OVERDUE_BACKLOG else 0
         self.census = contents.receipts.take_census()  # for a follower, which does no slices
         self.survey()
 
