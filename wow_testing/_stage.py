@@ -133,7 +133,7 @@ class Stage:
             raise Suspended(f"{actor} is suspended, after {before.ledger.defect.error}")
         try:
             step, refusal = take(program, before, message, ctx, creating), None
-            body = answers.record_acceptance(digest, step.version, len(step.events))
+            body = answers.record_acceptance((digest, step.version, len(step.events)))
         except answers.REFUSALS as error:
             step = Step(before)
             body, refusal = answers.record_refusal(program, actor.id, digest, error)

@@ -206,3 +206,15 @@ async def test_old_retries_in_a_long_queue_all_get_their_first_answers(deployed,
             for n in [*range(100)] * 3 + [*range(fresh, fresh + 400)]:
                 nursery.start_soon(send, n)
     assert sorted(first_versions.values()) == list(range(1, 1701))
+
+
+async def test_the_time_that_a_decide_awaits_is_not_taken_from_its_receipt(
+    deployed, autojump_clock
+):
+    async def slow(state: Account, command: Deposit, ctx: wow.Context):
+        await trio.sleep(60)
+        return [Deposited(command.cents)]
+
+    async with deployed(define(decide=slow), keep_receipts=10) as accounts:
+        await accounts.send("a", Deposit(1), request_id="r")
+        assert (await accounts.send("a", Deposit(1), request_id="r")).duplicate

@@ -1,5 +1,6 @@
 """The first answer to a request, in the form that its receipt keeps."""
 
+from collections.abc import Callable
 from typing import Any, Final
 
 import msgspec
@@ -31,6 +32,8 @@ class FirstAnswer(msgspec.Struct, frozen=True, array_like=True):
 
 _encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder(FirstAnswer).decode
+# A `FirstAnswer`, from the tuple of its digest, version and event count, which is faster to make.
+record_acceptance: Final[Callable[[tuple[int, int, int]], bytes]] = _encode
 
 
 def request_key(request_id: bytes, sender: str) -> bytes:
@@ -43,10 +46,6 @@ def request_key(request_id: bytes, sender: str) -> bytes:
 
 def delivery_key(idempotency_key: str) -> bytes:
     return request_key(b"", idempotency_key)
-
-
-def record_acceptance(digest: int, version: int, event_count: int) -> bytes:
-    return _encode((digest, version, event_count))
 
 
 def record_refusal(

@@ -257,7 +257,7 @@ def _release_message(program: AnyProgram, before: Standing, ctx: Context, held: 
             return _refuse_held(program, before, ctx, held, refusal)
     except WowError as error:
         return _suspend(before, held, error, ctx.now)
-    body = record_acceptance(0, step.version, len(step.events))
+    body = record_acceptance((0, step.version, len(step.events)))
     step.receipt = delivery_key(held.request_id), body
     return step
 

@@ -150,7 +150,7 @@ class Decider:
     def _accept(self, lane: "Lane", letter: Letter, step: Step, change: Change) -> None:
         letter.committed = Committed(step.version, step.events)
         if letter.request is not None:
-            body = record_acceptance(letter.digest, step.version, len(step.events))
+            body = record_acceptance((letter.digest, step.version, len(step.events)))
             self._keep(lane, change, letter.request, body, letter.keep_receipt)
 
     def _refuse(

@@ -81,7 +81,7 @@ class _Notes:
 
     def __init__(self) -> None:
         self.shelf = Shelf()
-        self.pieces: list[list[float]] = []
+        self.pieces: list[array[float]] = []
         self.unsorted: dict[int, set[int]] = {}  # the hashes of the last pages
 
     def add(self, hashes: list[int], page: int) -> None:
@@ -97,7 +97,7 @@ class _Notes:
         for page, hashes in self.unsorted.items():
             piece += map(add, repeat(page % _CYCLE / _CYCLE), hashes)
         piece.sort()
-        self.pieces.append(piece)
+        self.pieces.append(array("d", piece))
         self.unsorted = {}
 
     def sorted_copy(self) -> "_Notes":
