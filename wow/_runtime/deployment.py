@@ -138,14 +138,14 @@ class Deployment:
         return letter
 
     def lane_with_room(self, id: str) -> Lane:
-        kernel = self.kernel
+        kernel, options = self.kernel, self.kernel.options
         lane = self.lanes.get(id) if type(id) is str else None
         if lane is None:
             id = self.check_id(id)
             lane = self.lanes.get(id)
-        if lane is not None and lane.unanswered >= kernel.options.lane_capacity:
+        if lane is not None and lane.unanswered >= options.lane_capacity:
             raise self._busy(id, f"its lane holds {lane.unanswered:,} messages (lane_capacity)")
-        if kernel.in_flight >= kernel.options.max_in_flight:
+        if kernel.in_flight >= options.max_in_flight:
             raise self._busy(id, f"the runtime holds {kernel.in_flight:,} messages (max_in_flight)")
         return lane or kernel.activations.activate(self, id)
 

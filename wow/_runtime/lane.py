@@ -86,17 +86,14 @@ class Lane:
         return self.deployment.program.at(self.id)
 
     def post(self, letter: Letter) -> None:
-        kernel = self.kernel
-        self.unanswered += 1
-        kernel.in_flight += 1
-        if kernel.telemetry is not None and letter.chore is None:
-            kernel.telemetry.begin(letter)
+        self._count_in(letter)
+        if self.halted and letter.chore and not letter.errand:
+            self.drop(letter, Withdrawn("it has moved to another node."))
+            return
         if queue := self.queue:
             letter.place = queue[-1].place + 1
         queue.append(letter)
-        if self.halted and letter.chore and not letter.errand:
-            self.drop(queue.pop(), Withdrawn("it has moved to another node."))
-        elif not self._is_in_hand:
+        if not self._is_in_hand:
             self._start()
 
     def hurry(self) -> None:
@@ -162,8 +159,8 @@ class Lane:
             letter, before = queue[0], self.decided
             assert before is not None
             if before.ledger.due is not None and self._must_catch_up(letter, before):
-                self.post(Letter(self, chore=partial(chores.handle_due, self.deployment.program)))
-                letter = queue.pop()  # It goes first.
+                letter = Letter(self, chore=partial(chores.handle_due, self.deployment.program))
+                self._count_in(letter)
             elif self.awaits if letter.chore is None else letter.erases:
                 break
             elif letter.chore is None:
@@ -248,7 +245,6 @@ class Lane:
         if self.halted:
             return
         self._is_in_hand = True
-        self.kernel.activations.idle.pop(self, None)
         if self.decided is None or self.awaits:
             self.go_on()
         else:
@@ -283,6 +279,15 @@ class Lane:
         for letter in self.queue:
             if letter.request in before and letter.request not in self.recent:
                 letter.stored_receipt = before[letter.request]
+
+    def _count_in(self, letter: Letter) -> None:
+        kernel = self.kernel
+        if not self.unanswered:
+            kernel.activations.idle.pop(self, None)
+        self.unanswered += 1
+        kernel.in_flight += 1
+        if kernel.telemetry is not None and letter.chore is None:
+            kernel.telemetry.begin(letter)
 
     def _count_off(self, letters: Sequence[Letter], now: float) -> None:
         kernel, count = self.kernel, len(letters)

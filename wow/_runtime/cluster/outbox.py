@@ -57,9 +57,9 @@ class RemoteLane(Lane):
         self.partition = deployment.partition_of(id)
         self.parcels: dict[Letter, Parcel] = {}
 
-    def _start(self) -> None:
-        """Pass on the letter that has just been posted."""
-        letter, deployment = self.queue.pop(), self.deployment
+    def post(self, letter: Letter) -> None:
+        self._count_in(letter)
+        deployment = self.deployment
         if self._outbox.is_closed:
             self.drop(letter, CLOSED)
         elif letter.digest and deployment.lacks_migrations():
