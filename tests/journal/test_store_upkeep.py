@@ -1,6 +1,7 @@
 """The store through faults, checkpoints and sweeps, on a fake disk."""
 
-from contextlib import suppress
+import tracemalloc
+from contextlib import closing, suppress
 from itertools import count
 from math import inf
 from pathlib import Path
@@ -218,6 +219,23 @@ def test_opening_a_store_ten_times_larger_takes_fewer_than_twice_as_many_reads(m
         return len(sizes_read(monkeypatch, lambda: JournalStore(PATH, disk=disk)))
 
     assert reads_at_opening(50_500) < 2 * reads_at_opening(5500)
+
+
+def test_an_event_and_its_receipt_keep_under_fifty_bytes_in_memory(tmp_path):
+    def bytes_kept(count):
+        tracemalloc.start()
+        try:
+            with closing(JournalStore(tmp_path / str(count), tail_limit=1000)) as store:
+                for first in range(1, count, 100):
+                    store.commit([step(n) for n in range(first, first + 100)], 0)
+                    store.tidy()
+                census = store._contents.receipts.locator.census  # mapped, and so not traced
+                mapped = len(census._once.bits) + len(census._twice.bits)
+                return tracemalloc.get_traced_memory()[0] + mapped
+        finally:
+            tracemalloc.stop()
+
+    assert bytes_kept(60_000) - bytes_kept(20_000) < 50 * 40_000
 
 
 def test_each_event_of_a_change_counts_towards_a_checkpoint():
